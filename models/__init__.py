@@ -1,0 +1,1 @@
+"""The networks, their cards and the files that they read."""

@@ -1,0 +1,141 @@
+"""The model card, `model.json`: all that can be known of a model without loading it."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
+
+from hopmix.models.modalities import Modality, ModalityName
+from hopmix.models.schema import Schema
+
+MAX_HOPS = 32
+MIN_SIZE = 32
+MIN_FOV, MAX_FOV = 10, 150
+MAX_SPREAD = 4
+"""A mix and match model works at no more than this many times its trained width or height."""
+
+
+class Provenance(Schema):
+    """Where the weights came from."""
+
+    data: str = ""
+    terms: str = ""
+    command: str = ""
+    steps: int = 0
+    minutes: float = 0
+
+
+class BaseCard(Schema):
+    format_version: Literal[1] = 1
+    digest: str = Field("", pattern="^([0-9a-f]{16})?$")
+    """Of the weights file, which is named after it. Saving fills it in."""
+    description: str = ""
+    training: Provenance = Provenance()
+    quality: dict[str, Any] = {}
+
+
+class ResNetSpec(Schema):
+    """The paper's generator."""
+
+    type: Literal["resnet"] = "resnet"
+    width: PositiveInt
+    blocks: NonNegativeInt
+
+
+class UNetSpec(Schema):
+    """The compact generator."""
+
+    type: Literal["unet"] = "unet"
+    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    """Channels at full size and at each of four halvings."""
+    blocks: NonNegativeInt
+    reach: float = Field(gt=0, le=1)
+    """The largest share of the way to black or white that one hop may move a pixel."""
+
+
+GeneratorSpec = Annotated[ResNetSpec | UNetSpec, Field(discriminator="type")]
+
+
+class PatchSpec(Schema):
+    """A PatchGAN discriminator."""
+
+    width: PositiveInt
+    halvings: int = Field(ge=1, le=4)
+
+
+class HopperCard(BaseCard):
+    kind: Literal["ganhopper"] = "ganhopper"
+    domains: tuple[str, str]
+    size: int = Field(ge=MIN_SIZE)
+    hops: int = Field(ge=1, le=MAX_HOPS)
+    generator: GeneratorSpec
+    hybrid: PatchSpec | None = None
+
+    @field_validator("domains")
+    @classmethod
+    def _distinct(cls, domains: tuple[str, str]) -> tuple[str, str]:
+        if domains[0] == domains[1] or not all(domains):
+            raise ValueError("the two domains need two different, non-empty names")
+        return domains
+
+
+class CoderSpec(Schema):
+    """The shape that all of a mix and match model's encoders and decoders share."""
+
+    widths: tuple[PositiveInt, ...] = Field(min_length=1)
+    """Channels before each pooling."""
+    depths: tuple[PositiveInt, ...]
+    """Convolutions before each pooling."""
+    context: tuple[PositiveInt, PositiveInt] | None = None
+    """Channels of the latent and of a coarser detour that widens its view, if there is one."""
+    indices: bool = True
+    """Whether decoders are given the source encoder's pooling indices."""
+    geometry: bool = False
+    """Whether encoders see each pixel's direction and, of depth, normals and heights."""
+
+    @property
+    def stride(self) -> int:
+        return 1 << (len(self.widths) + bool(self.context))
+
+    @model_validator(mode="after")
+    def _a_depth_for_each_width(self) -> Self:
+        if len(self.depths) != len(self.widths):
+            raise ValueError("widths and depths need the same length")
+        return self
+
+
+Tangents = tuple[float, float]
+"""Of half the horizontal and half the vertical field of view."""
+
+
+class MixMatchCard(BaseCard):
+    kind: Literal["mixmatch"] = "mixmatch"
+    modalities: dict[ModalityName, Modality]
+    anchor: str
+    """The modality that was paired with each of the others, and that can be fused with them."""
+    size: tuple[PositiveInt, PositiveInt]
+    aspect: PositiveFloat
+    """Width over height of the training images, before they were brought to `size`."""
+    fov: float = Field(ge=MIN_FOV, le=MAX_FOV)
+    alpha: float = Field(ge=0, le=1)
+    coder: CoderSpec
+
+    def tangents(self, size: tuple[int, int], fov: float | None = None) -> Tangents:
+        across = math.tan(math.radians(fov or self.fov) / 2)
+        return across, across * size[1] / size[0]
+
+    def working_size(self, tangents: Tangents) -> tuple[int, int]:
+        """The size at which a view has as many pixels to a degree as the training images had."""
+        across = self.tangents((1, 1))[0]
+        stride = self.coder.stride
+        width, height = (
+            stride * max(2, round(side * min(tangent / trained, MAX_SPREAD) / stride))
+            for side, tangent, trained in zip(
+                self.size, tangents, (across, across / self.aspect), strict=True
+            )
+        )
+        return width, height
+
+
+Card = Annotated[HopperCard | MixMatchCard, Field(discriminator="kind")]
+CARD: TypeAdapter[Card] = TypeAdapter(Card)

@@ -1,0 +1,22 @@
+"""Mistakes that a user can put right. Each message names the cause and the remedy."""
+
+
+class InputError(ValueError):
+    """A file, folder or option that cannot be used as it is."""
+
+
+class UnsupportedFormat(InputError):
+    """A file of a kind that hopmix does not read."""
+
+
+class TooLarge(InputError):
+    """A file past a limit on bytes or pixels."""
+
+
+class TooManyPixels(TooLarge):
+    def __init__(self, width: int, height: int, limit: int) -> None:
+        super().__init__(
+            f"the image is {width}×{height}, over the limit of {limit / 1e6:g} megapixels: "
+            "shrink it first"
+        )
+        self.pixels = width * height

@@ -1,0 +1,103 @@
+"""What a depth map says about surfaces, whichever way the camera was held.
+
+Depth is N×1×H×W in metres with 0 for a hole. Axes: x right, y up, z forward. All of it needs fp32.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+CHANNELS = 14
+NEAREST, FARTHEST = 0.05, 200.0
+
+
+def rays(tangents: Tensor, height: int, width: int) -> Tensor:
+    """N×2×H×W: x and y at z = 1 of each pixel, from N×2 tangents of the half views."""
+    x, y = (
+        (torch.arange(side, device=tangents.device) + 0.5) * 2 / side - 1
+        for side in (width, height)
+    )
+    grid = torch.stack([x.expand(height, width), -y[:, None].expand(height, width)])
+    return grid * tangents[:, :, None, None]
+
+
+def fill_holes(values: Tensor, known: Tensor) -> Tensor:
+    """`values` where `known` is 1, and elsewhere the mean of ever wider surroundings."""
+    if min(values.shape[2:]) == 1:
+        wider = (values * known).sum((2, 3), True) / known.sum((2, 3), True).clamp_min(1e-6)
+    else:
+        share = F.avg_pool2d(known, 2, ceil_mode=True)
+        mean = F.avg_pool2d(values * known, 2, ceil_mode=True) / share.clamp_min(1e-6)
+        coarse = fill_holes(mean, (share > 0).float())
+        wider = F.interpolate(coarse, values.shape[2:], mode="bilinear")
+    return torch.where(known > 0, values, wider)
+
+
+def normals(inverse_depth: Tensor, ray: Tensor) -> Tensor:
+    """Unit normals that face the camera. On a plane, inverse depth is linear in the ray."""
+    p = F.pad(inverse_depth, (1, 1, 1, 1), mode="replicate")
+    dx, dy = p[..., 2:] - p[..., :-2], p[..., 2:, :] - p[..., :-2, :]
+    step_x, step_y = ray[:, :1, :1, 1:2] - ray[:, :1, :1, :1], ray[:, 1:, 1:2, :1] - ray[:, 1:, :1, :1]
+    a = (dx[..., :-2, :] + dx[..., 1:-1, :] + dx[..., 2:, :]) / (6 * step_x)
+    b = (dy[..., :-2] + dy[..., 1:-1] + dy[..., 2:]) / (6 * step_y)
+    c = inverse_depth - a * ray[:, :1] - b * ray[:, 1:]
+    return -torch.cat([a, b, c], 1) * (a * a + b * b + c * c).rsqrt()
+
+
+def up_direction(normal: Tensor, known: Tensor) -> Tensor:
+    """N×3: the direction that most surfaces lie along or across, starting from the camera's up."""
+    n = (normal * known)[..., ::2, ::2].flatten(2)
+    up = n.new_tensor([0, 1, 0]).expand(len(n), 3)[..., None]
+    identity = torch.eye(3, device=n.device)
+    for tolerance in (0.7, 0.5, 0.3, 0.2):  # sines of the angle within which a surface counts
+        along = (up.mT @ n) ** 2
+        votes = (along > 1 - tolerance**2).float() - (along < tolerance**2).float()
+        # Its leading eigenvector, by repeated squaring; a faint pull keeps an open case as it was.
+        scatter = (n * votes) @ n.mT / n.shape[2] + 0.01 * up @ up.mT + identity
+        for _ in range(7):
+            scatter = scatter @ scatter
+            scatter = scatter / scatter.abs().amax((1, 2), keepdim=True)
+        up = F.normalize(scatter @ up, dim=1)
+    return up[..., 0]
+
+
+def describe(depth: Tensor, ray: Tensor) -> Tensor:
+    """N×CHANNELS×H×W of values near unit scale. Lengths stay in metres, which tell a bed from a table."""
+    known = (depth > 0).float()
+    inverse = fill_holes(1 / depth.clamp(NEAREST, FARTHEST), known).clamp_min(1 / FARTHEST)
+    log_depth = -inverse.log()
+    normal = normals(inverse, ray)
+    up = up_direction(normal, known)
+    right = F.normalize(torch.linalg.cross(up, up.new_tensor([[0, 0, 1]])), dim=1)
+    level = torch.stack([right, up, torch.linalg.cross(right, up)], 1)
+
+    def levelled(vectors: Tensor) -> Tensor:
+        return (level @ vectors.flatten(2)).view_as(vectors)
+
+    normal = levelled(normal.contiguous())
+    points = levelled(torch.cat([ray, torch.ones_like(depth)], 1).contiguous() / inverse)
+    height = points[:, 1:2]
+    above_floor = height - _quantile(height, 0.01)
+    blurred = F.interpolate(F.avg_pool2d(inverse, 4), depth.shape[2:], mode="bilinear")
+    return torch.cat(
+        [
+            known,
+            log_depth - 1,
+            (log_depth - _quantile(log_depth, 0.95)) * 2 + 1,
+            torch.tanh((inverse / blurred - 1) * 60),
+            normal * 1.5,
+            normal[:, 1:2].abs() * 2 - 1,
+            height.clamp(-4, 4),
+            above_floor.clamp(-1, 5) - 1,
+            (_quantile(height, 0.99) - height).clamp(-1, 5) - 1,
+            torch.sin(above_floor * 5),
+            torch.cos(above_floor * 5),
+            torch.exp(-8 * above_floor.abs()) * 2,
+        ],
+        1,
+    )
+
+
+def _quantile(values: Tensor, share: float) -> Tensor:
+    sample = values[..., ::4, ::4].flatten(1)
+    return sample.kthvalue(1 + int(share * (sample.shape[1] - 1))).values.view(-1, 1, 1, 1)

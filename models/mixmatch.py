@@ -1,0 +1,187 @@
+"""Mix and match networks: an encoder and a decoder for each modality, around one latent space."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hopmix.models.card import CoderSpec, MixMatchCard
+from hopmix.models.modalities import Modality, Picture
+from hopmix.models.signals import feature_count
+
+
+class Code(NamedTuple):
+    """What an encoder hands to any decoder."""
+
+    latent: Tensor
+    indices: Sequence[Tensor]
+    """For each pooling, a mask of where each maximum lay."""
+
+
+def unit(a: int, b: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(a, b, 3, stride, dilation, dilation, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(b), nn.ReLU())
+
+
+def double(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2.0)
+
+
+def pool(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Max-pool, with the indices as a mask that sums to 1 over each window.
+
+    Tied maxima, which fill a flat label map, share their window: devices would each pick another.
+    """
+    pooled = F.max_pool2d(x, 2)
+    mask = 1 - torch.sign(double(pooled.detach()) - x.detach())
+    return pooled, mask * double(0.25 / F.avg_pool2d(mask, 2))
+
+
+class Context(nn.Module):
+    """A detour at half size, with a whole-image mean, so that a small latent sees the room."""
+
+    def __init__(self, channels: int, latent: int, coarse: int) -> None:
+        super().__init__()
+        self.fine = unit(channels, latent)
+        self.down = unit(latent, coarse, stride=2)
+        self.wide = nn.Sequential(unit(coarse, coarse), unit(coarse, coarse, dilation=2))
+        self.whole = nn.Conv2d(coarse, latent, 1)
+        self.up = nn.Conv2d(coarse, latent, 1)
+        self.merge = nn.Sequential(
+            unit(latent, latent),
+            nn.Conv2d(latent, latent, 1, bias=False),
+            nn.BatchNorm2d(latent, affine=False),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        fine = self.fine(x)
+        coarse = self.down(fine)
+        coarse = coarse + self.wide(coarse)
+        near = F.interpolate(self.up(coarse), scale_factor=2.0, mode="bilinear")
+        merged: Tensor = self.merge(fine + near + self.whole(coarse.mean((2, 3), keepdim=True)))
+        return merged
+
+
+class Encoder(nn.Module):
+    """VGG's layout: a few convolutions, then a pooling, for each width."""
+
+    def __init__(self, channels: int, spec: CoderSpec) -> None:
+        super().__init__()
+        self.stages = nn.ModuleList(
+            nn.Sequential(unit(a, b), *(unit(b, b) for _ in range(depth - 1)))
+            for (a, b), depth in zip(pairwise([channels, *spec.widths]), spec.depths, strict=True)
+        )
+        self.context = Context(spec.widths[-1], *spec.context) if spec.context else nn.Identity()
+
+    def levels(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The features after each pooling, of which the last is the latent, and the indices."""
+        levels, indices = [], []
+        for stage in self.stages:
+            x, mask = pool(stage(x))
+            levels.append(x)
+            indices.append(mask)
+        return [*levels[:-1], self.context(x)], indices
+
+    def forward(self, x: Tensor) -> Code:
+        levels, indices = self.levels(x)
+        return Code(levels[-1], indices)
+
+
+class UnpoolingDecoder(nn.Module):
+    """The encoder's mirror. It has no skip connections, which would tie it to one encoder."""
+
+    def __init__(self, channels: int, spec: CoderSpec) -> None:
+        super().__init__()
+        self.indices = spec.indices
+        self.entry = unit(spec.context[0], spec.widths[-1]) if spec.context else nn.Identity()
+        self.stages = nn.ModuleList(
+            nn.Sequential(
+                *(unit(b, b) for _ in range(depth - 1)),
+                unit(b, a) if level else nn.Conv2d(b, channels, 3, padding=1),
+            )
+            for level, ((a, b), depth) in enumerate(
+                zip(pairwise([channels, *spec.widths]), spec.depths, strict=True)
+            )
+        )
+
+    def forward(self, code: Code) -> Tensor:
+        x: Tensor = self.entry(code.latent)
+        for level in reversed(range(len(self.stages))):
+            x = self.stages[level](double(x) * code.indices[level] if self.indices else double(x))
+        return x
+
+
+class TransposedDecoder(nn.Module):
+    """For photos: transposed convolutions from the latent alone."""
+
+    def __init__(self, channels: int, spec: CoderSpec) -> None:
+        super().__init__()
+        widths = [latent_width(spec), *spec.widths[-2::-1]]
+        layers: list[nn.Module] = []
+        for a, b in pairwise(widths):
+            layers += [nn.ConvTranspose2d(a, b, 4, 2, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.ConvTranspose2d(widths[-1], channels, 4, 2, 1))
+
+    def forward(self, code: Code) -> Tensor:
+        image: Tensor = self.layers(code.latent)
+        return image
+
+
+def latent_width(spec: CoderSpec) -> int:
+    return spec.context[0] if spec.context else spec.widths[-1]
+
+
+def fuse(anchor: Code, other: Code, alpha: float | Tensor) -> Code:
+    """(1 − α) × the anchor's latent + α × the other's, with the indices of the weightier one."""
+    weight = torch.as_tensor(alpha, device=anchor.latent.device).view(-1, 1, 1, 1)
+    latent = anchor.latent + weight.to(anchor.latent.dtype) * (other.latent - anchor.latent)
+    pairs = zip(anchor.indices, other.indices, strict=True)
+    return Code(latent, [torch.where(weight > 0.5, b, a) for a, b in pairs])
+
+
+class MixMatch(nn.Module):
+    """What a mix and match model folder holds."""
+
+    def __init__(self, card: MixMatchCard) -> None:
+        super().__init__()
+
+        def decoder(modality: Modality) -> nn.Module:
+            plain = isinstance(modality, Picture) and not modality.indices
+            return (TransposedDecoder if plain else UnpoolingDecoder)(modality.channels, card.coder)
+
+        self.card = card
+        # Lists and not dicts, in which a modality could not be called `type` or `values`.
+        self.encoders = nn.ModuleList(
+            Encoder(feature_count(modality, card.coder), card.coder)
+            for modality in card.modalities.values()
+        )
+        self.decoders = nn.ModuleList(map(decoder, card.modalities.values()))
+
+    def encoder(self, name: str) -> Encoder:
+        encoder = self.encoders[list(self.card.modalities).index(name)]
+        assert isinstance(encoder, Encoder)
+        return encoder
+
+    def decoder(self, name: str) -> nn.Module:
+        return self.decoders[list(self.card.modalities).index(name)]
+
+
+class Translator(nn.Module):
+    """One route through a model, from `signals.to_features` to a decoder's output."""
+
+    def __init__(self, model: MixMatch, source: str, target: str) -> None:
+        super().__init__()
+        self.encoder, self.decoder = model.encoder(source), model.decoder(target)
+        self.anchor_encoder = model.encoder(model.card.anchor)
+
+    def forward(
+        self, features: Tensor, anchor: Tensor | None = None, alpha: Tensor | None = None
+    ) -> Tensor:
+        code = self.encoder(features)
+        if anchor is not None and alpha is not None:
+            code = fuse(self.anchor_encoder(anchor), code, alpha)
+        output: Tensor = self.decoder(code)
+        return output

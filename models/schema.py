@@ -1,0 +1,17 @@
+"""The base of everything that hopmix reads from JSON or TOML."""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+
+class Schema(BaseModel):
+    """Immutable, and strict about unknown keys so that a typo is never ignored."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error as one line."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"]]))
+        for item in error.errors()
+    )

@@ -1,0 +1,62 @@
+"""The papers' losses, each a mean. Images are in [-1, 1]; scores are a discriminator's output."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def least_squares(scores: Sequence[Tensor], target: float) -> Tensor:
+    """Squared distance from `target`, with equal weight for each of a discriminator's heads."""
+    return torch.stack([(head.float() - target).square().mean() for head in scores]).mean()
+
+
+def cycle_loss(before: Tensor, there_and_back: Tensor) -> Tensor:
+    """One hop of the opposite generator undoes a hop."""
+    return F.l1_loss(there_and_back, before)
+
+
+def adversarial_loss(fake_scores: Sequence[Tensor]) -> Tensor:
+    """A generator's images pass as real."""
+    return least_squares(fake_scores, 1)
+
+
+def hybrid_loss(scores: Tensor, target: int, hop: int, hops: int) -> Tensor:
+    """After hop n of h, an image is n/h of the way to domain `target`, where A is 0 and B is 1."""
+    return least_squares([scores], hop / hops if target else 1 - hop / hops)
+
+
+def smoothness_loss(before: Tensor, after: Tensor) -> Tensor:
+    """A hop is small."""
+    return F.l1_loss(after, before)
+
+
+def discriminator_loss(ones: Sequence[Tensor], zeros: Sequence[Tensor]) -> Tensor:
+    """Real scores 1 and fake 0; for the hybrid discriminator, B scores 1 and A 0."""
+    return (least_squares(ones, 1) + least_squares(zeros, 0)) / 2
+
+
+def guidance_loss(predicted: Tensor, features: Tensor) -> Tensor:
+    """Not in the paper: a generator's bottleneck predicts a pretrained network's features."""
+    return 1 - F.cosine_similarity(predicted.float(), features.float()).mean()
+
+
+def segmentation_loss(logits: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
+    """Cross-entropy against probabilities, which are all 0 where a pixel is unlabelled."""
+    weighted = (target * class_weights.view(-1, 1, 1)).permute(0, 2, 3, 1)
+    surprise = -logits.permute(0, 2, 3, 1).float().log_softmax(3)
+    return (weighted * surprise).sum() / weighted.sum().clamp_min(1e-6)
+
+
+def berhu_loss(error: Tensor, known: Tensor) -> Tensor:
+    """|e| up to c, then (e² + c²) / 2c, where c is a fifth of the largest |e|. Holes are left out."""
+    size = torch.where(known, error.abs(), 0)
+    c = (size.detach().max() / 5).clamp_min(1e-6)
+    return torch.where(size <= c, size, (size**2 + c**2) / (2 * c)).sum() / known.sum().clamp_min(1)
+
+
+def latent_loss(a: Tensor, b: Tensor) -> Tensor:
+    """L2 between paired latents, over their mean square so that shrinking both gains nothing."""
+    a, b = a.float(), b.float()
+    return 2 * F.mse_loss(a, b) / (a.square().mean() + b.square().mean() + 1e-8)

@@ -1,0 +1,56 @@
+"""Recipes: a named preset, changed by a TOML file and then by single settings."""
+
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from hopmix.models.errors import InputError
+from hopmix.models.schema import Schema, explain
+
+RECIPES = Path(__file__).parent / "recipes"
+
+RecipeT = TypeVar("RecipeT", bound=Schema)
+
+
+def load_recipe(
+    schema: type[RecipeT],
+    preset: str,
+    file: Path | None = None,
+    settings: Iterable[str] = (),
+    options: dict[str, Any] | None = None,
+) -> RecipeT:
+    """`preset` names a file in recipes/; each setting is a line of TOML, as `weights.cycle=5`."""
+    values: dict[str, Any] = {}
+    for path in filter(None, [RECIPES / f"{preset}.toml", file]):
+        try:
+            _merge(values, tomllib.loads(path.read_text("utf-8-sig")))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read the recipe {path} as UTF-8 TOML: {error}") from error
+    for setting in settings:
+        try:
+            _merge(values, tomllib.loads(setting))
+        except ValueError as error:
+            raise InputError(
+                f"the setting {setting!r} is not KEY=VALUE in TOML, where text is quoted: {error}"
+            ) from error
+    try:
+        return schema.model_validate(values | (options or {}))
+    except ValidationError as error:
+        raise InputError(f"the recipe is not valid: {explain(error)}") from error
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        old = base.get(key)
+        # A table of another `type` has other keys, so it replaces the old one whole.
+        if (
+            isinstance(value, dict)
+            and isinstance(old, dict)
+            and value.get("type", old.get("type")) == old.get("type")
+        ):
+            _merge(old, value)
+        else:
+            base[key] = value

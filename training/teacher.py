@@ -1,0 +1,167 @@
+"""A pretrained teacher: it gives each scene the modality that the scene's set lacks.
+
+A small head on frozen DINOv2 features learns each modality from the anchor's photos in the set
+that has it, and labels the other set. No map of one modality is ever shown with a true map of the
+other.
+"""
+
+import hashlib
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm import tqdm
+
+from hopmix.models.folder import replacing
+from hopmix.models.images import Size
+from hopmix.models.mixmatch import unit
+from hopmix.models.modalities import Modality
+from hopmix.models.resample import joint_bilateral, resize_map, size_of
+from hopmix.models.schema import Schema
+from hopmix.models.signals import from_output, to_signal
+from hopmix.models.tensors import from_bytes
+from hopmix.training.loop import mixed_precision, seed_everything, set_rate
+from hopmix.training.objective import Objective
+from hopmix.training.pretrained import imagenet_input, load_pretrained
+from hopmix.training.scenes import Dataset, Scene
+
+GUIDE = "_guide"
+GUIDE_CHANNELS = 48
+HEAD_WIDTH = 128
+BATCH = 8
+MOST_EXAMPLES = 1000
+"""A head learns from no more scenes than this, since their features are held in memory."""
+
+Lesson = dict[str, Tensor]
+"""A scene's taught signals, C×h×w in fp16: the missing modality, and under GUIDE, features."""
+
+
+class TeacherSpec(Schema):
+    model: str
+    patches: PositiveInt
+    """Across the photo."""
+    epochs: PositiveInt
+
+
+class Head(nn.Module):
+    def __init__(self, features: int, channels: int) -> None:
+        super().__init__()
+        self.entry = nn.Sequential(nn.Dropout2d(0.15), nn.Conv2d(features, HEAD_WIDTH, 1))
+        self.rows = nn.Conv2d(1, HEAD_WIDTH, 1)
+        self.body = unit(HEAD_WIDTH, HEAD_WIDTH)
+        self.exit = nn.Sequential(nn.Conv2d(HEAD_WIDTH, 4 * channels, 1), nn.PixelShuffle(2))
+
+    def forward(self, features: Tensor) -> Tensor:
+        rows = torch.linspace(-1, 1, features.shape[2], device=features.device).view(1, 1, -1, 1)
+        x = F.relu(self.entry(features) + self.rows(rows))
+        output: Tensor = self.exit(x + self.body(x))
+        return output
+
+
+class Teacher:
+    def __init__(self, spec: TeacherSpec, dataset: Dataset, device: torch.device) -> None:
+        self.spec, self.dataset, self.device = spec, dataset, device
+        self.backbone = load_pretrained("AutoModel", spec.model).to(device)
+        patch = self.backbone.config.patch_size
+        self.grid = max(1, round(spec.patches / dataset.aspect)), spec.patches
+        self.pixels = self.grid[0] * patch, self.grid[1] * patch
+        self.seen: dict[int, Tensor] = {}
+
+    def features(self, scene: Scene) -> Tensor:
+        """2×C×h×w: of the photo, and of its mirror image."""
+        if id(scene) in self.seen:
+            return self.seen[id(scene)]
+        photo = from_bytes(torch.from_numpy(scene.maps[self.dataset.anchor])[None]).to(self.device)
+        photo = F.interpolate(photo, self.pixels, mode="bicubic", antialias=True)
+        with torch.no_grad(), mixed_precision(self.device):
+            both = imagenet_input(torch.cat([photo, photo.flip(3)]))
+            layers = self.backbone(both, output_hidden_states=True).hidden_states
+        chosen = [self.backbone.layernorm(layers[i].float()) for i in (len(layers) * 2 // 3, -1)]
+        tokens = torch.cat(chosen, 2)[:, -self.grid[0] * self.grid[1] :]
+        return tokens.unflatten(1, self.grid).permute(0, 3, 1, 2).half().cpu()
+
+    def learn(self, name: str, scenes: Sequence[Scene]) -> Head:
+        modality = self.dataset.modalities[name]
+        examples = []
+        for scene in tqdm(scenes, f"Teacher: photos with {name}", leave=False):
+            features = self.seen[id(scene)] = self.features(scene)
+            values = resize_map(scene.maps[name], modality, (4 * self.grid[1], 4 * self.grid[0]))
+            examples.append((features, torch.tensor(values)))
+        objective = Objective(name, modality, scenes, balance=0.25, log_depth=True).to(self.device)
+        head = Head(examples[0][0].shape[1], modality.channels).to(self.device)
+        optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
+        steps = max(1, self.spec.epochs * len(examples) // BATCH)
+        for step in tqdm(range(steps), f"Teacher: learning {name}", leave=False):
+            set_rate(optimizer, 2e-3, step / steps, flat=0.2)
+            features, maps = map(torch.stack, zip(*random.choices(examples, k=BATCH), strict=True))
+            target = to_signal(maps.to(self.device), modality)
+            with mixed_precision(self.device):
+                output = head(features[:, step % 2].to(self.device).float())
+            output = F.interpolate(output.float(), scale_factor=2.0, mode="bilinear")
+            optimizer.zero_grad()
+            objective(output, target.flip(3) if step % 2 else target).backward()
+            optimizer.step()
+        return head.eval()
+
+    @torch.no_grad()
+    def label(self, head: Head, features: Tensor, modality: Modality) -> Tensor:
+        """1×C×h×w: the mean answer for a photo and its mirror image."""
+        plain, mirrored = head(features.to(self.device).float()).split(1)
+        return from_output((plain + mirrored.flip(3)) / 2, modality).cpu()
+
+    def teach(self, training: dict[str, list[Scene]], size: Size) -> dict[str, list[Lesson]]:
+        """A lesson for every scene of the dataset, from heads that saw `training` alone."""
+        heads = {n: self.learn(n, scenes[:MOST_EXAMPLES]) for n, scenes in training.items()}
+        sample = torch.cat([f[0].flatten(1)[:, ::17].T for f in self.seen.values()]).float()
+        mean = sample.mean(0)
+        axes = torch.linalg.eigh(torch.cov(sample.T)).eigenvectors[:, -GUIDE_CHANNELS:]
+        lessons: dict[str, list[Lesson]] = {}
+        for has, lacks in zip(heads, reversed(heads), strict=True):
+            modalities, lessons[has] = self.dataset.modalities, []
+            for scene in tqdm(self.dataset.scenes[has], f"Teacher: adding {lacks}", leave=False):
+                features = self.features(scene)
+                signal = self.label(heads[lacks], features, modalities[lacks])
+                sharp = _sharpen(signal[0], resize_map(scene.maps[has], modalities[has], size), modalities[has])
+                both = (features[0].float() + features[1].float().flip(2)) / 2
+                guide = torch.einsum("chw,ck->khw", both - mean.view(-1, 1, 1), axes)
+                lessons[has].append({lacks: sharp.half(), GUIDE: guide.half()})
+        return lessons
+
+
+def _sharpen(signal: Tensor, guide: np.ndarray[Any, Any], modality: Modality) -> Tensor:
+    """A coarse signal at the size of a true map of the same scene, and along that map's edges."""
+    answer = signal.permute(1, 2, 0).contiguous().numpy()
+    ys, xs = np.indices(guide.shape[:2]).reshape(2, -1)
+    mixed = joint_bilateral(answer, resize_map(guide, modality, size_of(answer)), guide, modality, ys, xs)
+    return torch.from_numpy(mixed).view(*guide.shape[:2], -1).permute(2, 0, 1)
+
+
+def lessons_for(
+    spec: TeacherSpec,
+    dataset: Dataset,
+    training: dict[str, list[Scene]],
+    size: Size,
+    device: torch.device,
+    cache: Path,
+) -> dict[str, list[Lesson]]:
+    """The teacher's lessons: from `cache` if they were made from the same settings and pixels."""
+    key = hashlib.sha256(repr((spec, size, [len(scenes) for scenes in training.values()])).encode())
+    for scenes in dataset.scenes.values():
+        for scene in scenes:
+            for values in scene.maps.values():
+                key.update(values.tobytes())
+    stored = torch.load(cache, weights_only=True) if cache.exists() else {}
+    if stored.get("key") != key.hexdigest():
+        seed_everything(0)
+        lessons = Teacher(spec, dataset, device).teach(training, size)
+        stored = {"key": key.hexdigest(), "lessons": lessons}
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(cache) as file:
+            torch.save(stored, file)
+    return dict(stored["lessons"])

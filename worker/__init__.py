@@ -1,0 +1,1 @@
+"""What runs the models: the queue, the scheduler and the engine."""

@@ -3,7 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import Schema
@@ -31,7 +39,7 @@ class BaseCard(Schema):
     """Of the weights file, which is named after it. Saving fills it in."""
     description: str = ""
     training: Provenance = Provenance()
-    quality: dict[str, Any] = {}
+    quality: dict[str, Any] = Field(default_factory=dict)
 
 
 class ResNetSpec(Schema):
@@ -88,14 +96,20 @@ class CoderSpec(Schema):
     """Convolutions before each pooling."""
     context: tuple[PositiveInt, PositiveInt] | None = None
     """Channels of the latent and of a coarser detour that widens its view, if there is one."""
-    indices: bool = True
-    """Whether decoders are given the source encoder's pooling indices."""
+    halved: bool = False
+    """Whether the first convolution has a stride of 2, and answers have half the input's size."""
+    indices: Literal["exact", "gated", "none"] = "exact"
+    """How decoders use the source encoder's pooling indices."""
     geometry: bool = False
     """Whether encoders see each pixel's direction and, of depth, normals and heights."""
 
     @property
+    def latent_stride(self) -> int:
+        return 1 << (len(self.widths) + self.halved)
+
+    @property
     def stride(self) -> int:
-        return 1 << (len(self.widths) + bool(self.context))
+        return self.latent_stride * (2 if self.context else 1)
 
     @model_validator(mode="after")
     def _a_depth_for_each_width(self) -> Self:

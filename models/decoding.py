@@ -120,7 +120,9 @@ def _refusal(file: IO[bytes], accepted: str) -> InputError:
         return InputError("the image is truncated or damaged in its header: save it again")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     seen = next((name for magic, name in _STRANGERS.items() if text.startswith(magic)), None)
-    return UnsupportedFormat(f"the file is {seen or 'not an image of a known kind'}: use {accepted}")
+    return UnsupportedFormat(
+        f"the file is {seen or 'not an image of a known kind'}: use {accepted}"
+    )
 
 
 def _tiff_layout(file: IO[bytes], head: bytes) -> str | None:

@@ -19,4 +19,4 @@ class TooManyPixels(TooLarge):
             f"the image is {width}×{height}, over the limit of {limit / 1e6:g} megapixels: "
             "shrink it first"
         )
-        self.pixels = width * height
+        self.size, self.pixels = (width, height), width * height

@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.card import UNetSpec, HopperCard, PatchSpec, ResNetSpec
+from hopmix.models.card import HopperCard, PatchSpec, ResNetSpec, UNetSpec
 
 SLOPE = 0.2
 
@@ -17,7 +16,9 @@ def instance_norm(channels: int) -> nn.InstanceNorm2d:
 
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        change: Tensor = super().forward(input)
+        change = input
+        for layer in self:
+            change = layer(change)
         return input + change
 
 
@@ -53,8 +54,8 @@ class ResNetGenerator(nn.Sequential):
 class UNetGenerator(nn.Module):
     """A small U-Net that pushes each value of its input part of the way to -1 or to 1.
 
-    That stays in range over any number of hops, and keeps the input's fine detail in fp32. Only
-    the residual branches are normalised, so that the trunk still knows the input's colours.
+    That stays in range over any number of hops, and keeps the input's fine detail in fp32. Its
+    norms span all channels, since an instance norm would hide the input's colours.
     """
 
     def __init__(self, spec: UNetSpec) -> None:
@@ -85,8 +86,8 @@ class UNetGenerator(nn.Module):
         self.up = nn.ModuleList(
             [
                 block(w3),
-                nn.Sequential(conv(w2, w2), act()),
-                nn.Sequential(conv(w1, w1), act()),
+                nn.Sequential(nn.GroupNorm(1, w2), conv(w2, w2), act()),
+                nn.Sequential(nn.GroupNorm(1, w1), conv(w1, w1), act()),
                 nn.Sequential(act(), conv(w0, 3, gain=0.2)),
             ]
         )
@@ -105,7 +106,7 @@ class UNetGenerator(nn.Module):
         for narrow, stage, skip in zip(self.narrow, self.up, levels[-2::-1], strict=True):
             # Bilinear, because transposed convolutions and pixel shuffles leave a grid.
             x = stage(F.interpolate(narrow(x), scale_factor=2.0, mode="bilinear") + skip)
-        push = torch.tanh(x.float())
+        push = F.softsign(x.float())  # tanh, once saturated, leaves no gradient to recover by
         return image + self.reach * (push - push.abs() * image)
 
     def forward(self, image: Tensor) -> Tensor:
@@ -133,6 +134,12 @@ class PatchDiscriminator(nn.Sequential):
         for conv in self:
             if isinstance(conv, nn.Conv2d):
                 nn.init.normal_(conv.weight, std=0.02)
+
+
+def hybridness(scores: Tensor, target: int) -> Tensor:
+    """The hybrid discriminator's reading of each image: 0 at the source domain, 1 at `target`."""
+    toward_b = scores.float().mean((1, 2, 3)).clamp(0, 1)
+    return toward_b if target else 1 - toward_b
 
 
 class Hopper(nn.Module):

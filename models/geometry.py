@@ -37,7 +37,10 @@ def normals(inverse_depth: Tensor, ray: Tensor) -> Tensor:
     """Unit normals that face the camera. On a plane, inverse depth is linear in the ray."""
     p = F.pad(inverse_depth, (1, 1, 1, 1), mode="replicate")
     dx, dy = p[..., 2:] - p[..., :-2], p[..., 2:, :] - p[..., :-2, :]
-    step_x, step_y = ray[:, :1, :1, 1:2] - ray[:, :1, :1, :1], ray[:, 1:, 1:2, :1] - ray[:, 1:, :1, :1]
+    step_x, step_y = (
+        ray[:, :1, :1, 1:2] - ray[:, :1, :1, :1],
+        ray[:, 1:, 1:2, :1] - ray[:, 1:, :1, :1],
+    )
     a = (dx[..., :-2, :] + dx[..., 1:-1, :] + dx[..., 2:, :]) / (6 * step_x)
     b = (dy[..., :-2] + dy[..., 1:-1] + dy[..., 2:]) / (6 * step_y)
     c = inverse_depth - a * ray[:, :1] - b * ray[:, 1:]
@@ -62,7 +65,7 @@ def up_direction(normal: Tensor, known: Tensor) -> Tensor:
 
 
 def describe(depth: Tensor, ray: Tensor) -> Tensor:
-    """N×CHANNELS×H×W of values near unit scale. Lengths stay in metres, which tell a bed from a table."""
+    """N×CHANNELS×H×W, near unit scale. Heights stay in metres, which tell a bed from a table."""
     known = (depth > 0).float()
     inverse = fill_holes(1 / depth.clamp(NEAREST, FARTHEST), known).clamp_min(1 / FARTHEST)
     log_depth = -inverse.log()

@@ -2,7 +2,7 @@
 
 import math
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -28,6 +28,7 @@ Labels = NDArray[np.uint8]
 
 MILLIMETRES = 1000
 SATURATED = 65535
+SLIVER_PIXELS = 4
 DEPTH_NAMES = "a 16-bit PNG, PGM or TIFF, or a float TIFF or .npy"
 LABEL_NAMES = "a palette or grey PNG of class ids, or an RGB PNG in the model's colours"
 _UNITS = "units_per_meter (1000 for millimetres, 5000 for TUM, 256 for KITTI, 1 for metres)"
@@ -41,7 +42,7 @@ def read_depth(
     integer_units: float = MILLIMETRES,
 ) -> tuple[Depth, float]:
     """The map and its unit: `units_per_meter` if given, else `integer_units` or, of floats, 1."""
-    values, lossy = _read_array(file, max_pixels, DEPTH_NAMES)
+    values, lossy, _ = _read_array(file, max_pixels, DEPTH_NAMES)
     if values.ndim == 3 or lossy:
         seen = f"a {lossy}" if lossy else f"an image with {values.shape[2]} colour channels"
         raise InputError(
@@ -93,7 +94,7 @@ def check_depth(depth: Depth, modality: Metric, units: float, stated: bool) -> f
 
 
 def read_labels(file: IO[bytes], modality: Categorical, max_pixels: int = MAX_PIXELS) -> Labels:
-    values, lossy = _read_array(file, max_pixels, LABEL_NAMES, palette=True)
+    values, lossy, grey = _read_array(file, max_pixels, LABEL_NAMES, palette=True)
     if lossy:
         raise InputError(
             f"the label map is a {lossy}, whose compression changes values along every edge, so "
@@ -108,7 +109,7 @@ def read_labels(file: IO[bytes], modality: Categorical, max_pixels: int = MAX_PI
             f"the model's are 0 to {modality.channels - 1}, and 255 for unlabelled"
         )
     labels = np.where(values == modality.ignore, UNLABELLED, values).astype(np.uint8)
-    if _interpolated(values):
+    if grey and _interpolated(values):
         raise InputError(
             "the label map's ids run in ramps between its regions, as after smooth resizing or "
             "anti-aliasing, so they cannot be trusted: resize the original with nearest neighbour"
@@ -126,20 +127,28 @@ def label_image(labels: Labels, modality: Categorical) -> Image.Image:
     """A palette image whose index is the class id."""
     image = Image.fromarray(labels)
     # A full palette keeps the file at 8 bits, which every reader takes as plain ids.
-    image.putpalette(bytes(level for colour in modality.colours for level in colour).ljust(768, b"\0"))
+    image.putpalette(
+        bytes(level for colour in modality.colours for level in colour).ljust(768, b"\0")
+    )
     return image
 
 
-def _read_array(
-    file: IO[bytes], max_pixels: int, accepted: str, palette: bool = False
-) -> tuple[NDArray[Any], str | None]:
-    """A file's stored values, upright, and the name of its compression if that may be lossy."""
+class _Stored(NamedTuple):
+    values: NDArray[Any]
+    """Upright, and otherwise as the file has them."""
+    lossy: str | None = None
+    """The name of the file's compression, if it may have changed values."""
+    grey: bool = False
+    """Whether an editor would take the values for shades, and blend them."""
+
+
+def _read_array(file: IO[bytes], max_pixels: int, accepted: str, palette: bool = False) -> _Stored:
     if first_bytes(file).startswith(NPY_MAGIC):
-        return _read_npy(file, max_pixels), None
+        return _Stored(_read_npy(file, max_pixels))
     with opened(file, max_pixels, (*PHOTO_FORMATS, "PPM"), accepted) as source:
         in_tiff = "JPEG" if "jpeg" in str(source.info.get("compression")) else None
         if lossy := _LOSSY.get(source.format or "", in_tiff):
-            return np.empty((0, 0)), lossy
+            return _Stored(np.empty((0, 0)), lossy)
         if source.format == "PPM" and source.mode in ("L", "I"):
             assert isinstance(source, ImageFile.ImageFile)
             _keep_pgm_values(source)
@@ -148,7 +157,8 @@ def _read_array(
         if image.mode not in ("1", "L", "F", "RGB", "RGBA") and not image.mode.startswith("I"):
             image = image if image.mode == "P" and palette else image.convert("RGBA")
         values = np.asarray(image)
-        return (values != 0).astype(np.uint8) if image.mode == "1" else values, None
+        values = (values != 0).astype(np.uint8) if image.mode == "1" else values
+        return _Stored(values, grey=values.ndim == 2 and image.mode != "P")
 
 
 def _keep_pgm_values(image: ImageFile.ImageFile) -> None:
@@ -164,7 +174,12 @@ def _read_npy(file: IO[bytes], max_pixels: int) -> NDArray[Any]:
     try:
         old = npy.read_magic(file) == (1, 0)
         shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-        if dtype.kind not in "fiu" or len(shape) < 2 or shape[2:] not in ((), (1,)) or min(shape) < 1:
+        if (
+            dtype.kind not in "fiu"
+            or len(shape) < 2
+            or shape[2:] not in ((), (1,))
+            or min(shape) < 1
+        ):
             raise InputError(
                 f"the .npy holds {dtype.name} in the shape {shape}: save numbers as H×W or H×W×1"
             )
@@ -209,12 +224,13 @@ def _ids_of_colours(pixels: NDArray[np.uint8], modality: Categorical) -> NDArray
 
 
 def _interpolated(ids: NDArray[Any]) -> bool:
-    """Whether edges pass through the ids between their two sides, which are all valid ones."""
-    rows = ids[:: max(1, len(ids) // 256)].astype(np.int16)
-    slope = np.sign(np.diff(rows, axis=1))
-    changes = np.count_nonzero(slope)
-    ramps = np.count_nonzero(slope[:, 1:] * slope[:, :-1] > 0)
-    return bool(ramps > max(100, changes / 4) and changes < slope.size / 2)
+    """Whether many edges pass through slivers of the ids between their sides, all of them valid."""
+    rows = ids[:: max(1, len(ids) // 256)].astype(np.int16).ravel()
+    steps = np.diff(rows)
+    edges = np.flatnonzero(steps)
+    slopes = np.sign(steps[edges])
+    slivers = np.count_nonzero((slopes[1:] == slopes[:-1]) & (np.diff(edges) <= SLIVER_PIXELS))
+    return bool(slivers > max(100, len(edges) / 4) and len(edges) < len(rows) / 2)
 
 
 def _some(values: list[Any]) -> str:

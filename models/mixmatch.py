@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hopmix.models.card import CoderSpec, MixMatchCard
-from hopmix.models.modalities import Modality, Picture
-from hopmix.models.signals import feature_count
+from hopmix.models.modalities import Picture
+from hopmix.models.signals import feature_count, from_output, to_features, to_signal
 
 
 class Code(NamedTuple):
@@ -21,8 +21,8 @@ class Code(NamedTuple):
     """For each pooling, a mask of where each maximum lay."""
 
 
-def unit(a: int, b: int, stride: int = 1, dilation: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(a, b, 3, stride, dilation, dilation, bias=False)
+def unit(a: int, b: int, kernel: int = 3, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(a, b, kernel, stride, dilation, dilation, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(b), nn.ReLU())
 
 
@@ -31,13 +31,34 @@ def double(x: Tensor) -> Tensor:
 
 
 def pool(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Max-pool, with the indices as a mask that sums to 1 over each window.
+    """Max-pool values that are not negative. The indices are a mask that sums to 1 in a window.
 
     Tied maxima, which fill a flat label map, share their window: devices would each pick another.
     """
     pooled = F.max_pool2d(x, 2)
-    mask = 1 - torch.sign(double(pooled.detach()) - x.detach())
+    # Near ties count too, or a compiler that rounds `x` in two ways would find no maximum.
+    mask = 1 - (double(pooled.detach() * (1 - 1e-5)) - x.detach()).relu_().sign_()
     return pooled, mask * double(0.25 / F.avg_pool2d(mask, 2))
+
+
+class Unpool(nn.Module):
+    """`exact` puts each value where the encoder's maximum lay, which speckles a small decoder's
+    answer. `gated` upsamples smoothly, and learns how far each channel should follow the indices.
+    """
+
+    def __init__(self, channels: int, mode: str) -> None:
+        super().__init__()
+        self.mode = mode
+        if mode == "gated":
+            self.gate = nn.Parameter(torch.full((channels, 1, 1), 0.2))
+
+    def forward(self, x: Tensor, code: Code, level: int) -> Tensor:
+        if self.mode == "exact":
+            return double(x) * code.indices[level]
+        smooth = F.interpolate(x, scale_factor=2.0, mode="bilinear")
+        if self.mode == "none":
+            return smooth
+        return smooth * (1 + self.gate.to(x.dtype) * code.indices[level])
 
 
 class Context(nn.Module):
@@ -70,10 +91,12 @@ class Encoder(nn.Module):
 
     def __init__(self, channels: int, spec: CoderSpec) -> None:
         super().__init__()
-        self.stages = nn.ModuleList(
-            nn.Sequential(unit(a, b), *(unit(b, b) for _ in range(depth - 1)))
-            for (a, b), depth in zip(pairwise([channels, *spec.widths]), spec.depths, strict=True)
-        )
+        self.stages = nn.ModuleList()
+        for (a, b), depth in zip(pairwise([channels, *spec.widths]), spec.depths, strict=True):
+            first = (
+                unit(a, b, kernel=4, stride=2) if spec.halved and not self.stages else unit(a, b)
+            )
+            self.stages.append(nn.Sequential(first, *(unit(b, b) for _ in range(depth - 1))))
         self.context = Context(spec.widths[-1], *spec.context) if spec.context else nn.Identity()
 
     def levels(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -95,7 +118,7 @@ class UnpoolingDecoder(nn.Module):
 
     def __init__(self, channels: int, spec: CoderSpec) -> None:
         super().__init__()
-        self.indices = spec.indices
+        self.unpools = nn.ModuleList(Unpool(width, spec.indices) for width in spec.widths)
         self.entry = unit(spec.context[0], spec.widths[-1]) if spec.context else nn.Identity()
         self.stages = nn.ModuleList(
             nn.Sequential(
@@ -110,7 +133,7 @@ class UnpoolingDecoder(nn.Module):
     def forward(self, code: Code) -> Tensor:
         x: Tensor = self.entry(code.latent)
         for level in reversed(range(len(self.stages))):
-            x = self.stages[level](double(x) * code.indices[level] if self.indices else double(x))
+            x = self.stages[level](self.unpools[level](x, code, level))
         return x
 
 
@@ -147,18 +170,18 @@ class MixMatch(nn.Module):
 
     def __init__(self, card: MixMatchCard) -> None:
         super().__init__()
-
-        def decoder(modality: Modality) -> nn.Module:
-            plain = isinstance(modality, Picture) and not modality.indices
-            return (TransposedDecoder if plain else UnpoolingDecoder)(modality.channels, card.coder)
-
         self.card = card
         # Lists and not dicts, in which a modality could not be called `type` or `values`.
         self.encoders = nn.ModuleList(
             Encoder(feature_count(modality, card.coder), card.coder)
             for modality in card.modalities.values()
         )
-        self.decoders = nn.ModuleList(map(decoder, card.modalities.values()))
+        self.decoders = nn.ModuleList(
+            TransposedDecoder(modality.channels, card.coder)
+            if isinstance(modality, Picture) and not modality.indices
+            else UnpoolingDecoder(modality.channels, card.coder)
+            for modality in card.modalities.values()
+        )
 
     def encoder(self, name: str) -> Encoder:
         encoder = self.encoders[list(self.card.modalities).index(name)]
@@ -168,20 +191,47 @@ class MixMatch(nn.Module):
     def decoder(self, name: str) -> nn.Module:
         return self.decoders[list(self.card.modalities).index(name)]
 
+    def unpools(self, name: str) -> bool:
+        """Whether a modality's decoder reads pooling indices."""
+        return self.card.coder.indices != "none" and isinstance(
+            self.decoder(name), UnpoolingDecoder
+        )
 
-class Translator(nn.Module):
-    """One route through a model, from `signals.to_features` to a decoder's output."""
+    def encode(self, name: str, features: Tensor) -> Code:
+        code: Code = self.encoder(name)(features)
+        return code
 
-    def __init__(self, model: MixMatch, source: str, target: str) -> None:
-        super().__init__()
-        self.encoder, self.decoder = model.encoder(source), model.decoder(target)
-        self.anchor_encoder = model.encoder(model.card.anchor)
-
-    def forward(
-        self, features: Tensor, anchor: Tensor | None = None, alpha: Tensor | None = None
-    ) -> Tensor:
-        code = self.encoder(features)
-        if anchor is not None and alpha is not None:
-            code = fuse(self.anchor_encoder(anchor), code, alpha)
-        output: Tensor = self.decoder(code)
+    def decode(self, name: str, code: Code) -> Tensor:
+        output: Tensor = self.decoder(name)(code)
         return output
+
+
+class Coders(Protocol):
+    """A `MixMatch`, or a worker's compiled copy of one."""
+
+    card: MixMatchCard
+
+    def encode(self, name: str, features: Tensor) -> Code: ...
+    def decode(self, name: str, code: Code) -> Tensor: ...
+
+
+def translate(
+    coders: Coders,
+    source: str,
+    target: str,
+    maps: Tensor,
+    tangents: Tensor,
+    fusion: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """The target's signal for maps of the source. `fusion` is the anchor's maps, and each α."""
+    card = coders.card
+
+    def encode(name: str, maps: Tensor) -> Code:
+        modality = card.modalities[name]
+        signal = to_signal(maps, modality)
+        return coders.encode(name, to_features(signal, modality, card.coder, tangents))
+
+    code = encode(source, maps)
+    if fusion:
+        code = fuse(encode(card.anchor, fusion[0]), code, fusion[1])
+    return from_output(coders.decode(target, code), card.modalities[target])

@@ -106,7 +106,7 @@ def _unlikeness(cells: Map, pixels: Map, source: Modality) -> Map:
 
 
 def _taps(cells: int, pixels: int) -> tuple[Map, Floats]:
-    """For each pixel along an axis, its three nearest cells and their quadratic B-spline weights."""
+    """For each pixel of an axis, its three nearest cells and their quadratic B-spline weights."""
     position = (np.arange(pixels) + 0.5) * cells / pixels - 0.5
     nearest = np.rint(position)
     offset = (position - nearest).astype(np.float32)

@@ -1,6 +1,10 @@
 """The base of everything that hopmix reads from JSON or TOML."""
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Schema(BaseModel):

@@ -4,13 +4,11 @@ A *signal* is N×C×H×W float32: an image in [-1, 1], metres with 0 for a hole,
 for each class, which is 0 for all of them where a pixel is unlabelled.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from hopmix.models import geometry
-from hopmix.models.card import CoderSpec, MixMatchCard
+from hopmix.models.card import CoderSpec
 from hopmix.models.modalities import Categorical, Metric, Modality
 from hopmix.models.tensors import from_bytes, to_bytes
 
@@ -19,7 +17,7 @@ def to_signal(maps: Tensor, modality: Modality) -> Tensor:
     """A batch of maps, as `resample` defines them."""
     if isinstance(modality, Categorical):
         ids = torch.arange(modality.channels, device=maps.device, dtype=maps.dtype)
-        return (maps[..., None] == ids).float().permute(0, 3, 1, 2)
+        return (maps[:, None] == ids.view(-1, 1, 1)).float()
     return maps[:, None] if isinstance(modality, Metric) else from_bytes(maps)
 
 
@@ -45,7 +43,7 @@ def to_features(signal: Tensor, modality: Modality, spec: CoderSpec, tangents: T
 
 def from_output(output: Tensor, modality: Modality) -> Tensor:
     """A decoder's logits, log metres or unbounded colours as a signal."""
-    output = output.float()
+    output = output.float().contiguous()
     if isinstance(modality, Categorical):
         if modality.ignore is not None and modality.ignore < modality.channels:
             output = output.index_fill(1, output.new_tensor(modality.ignore).long(), -torch.inf)
@@ -58,24 +56,3 @@ def to_answer(signal: Tensor, modality: Modality) -> Tensor:
     if isinstance(modality, Categorical | Metric):
         return signal.permute(0, 2, 3, 1)
     return to_bytes(signal)
-
-
-def translate(
-    network: Callable[..., Tensor],
-    card: MixMatchCard,
-    route: tuple[str, str],
-    maps: Tensor,
-    tangents: Tensor,
-    fusion: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    """The target's signal for maps of the source, by the route's `Translator` or a compiled copy.
-
-    `fusion` is maps of the anchor, and each one's α.
-    """
-
-    def features(name: str, maps: Tensor) -> Tensor:
-        modality = card.modalities[name]
-        return to_features(to_signal(maps, modality), modality, card.coder, tangents)
-
-    extra = (features(card.anchor, fusion[0]), fusion[1]) if fusion else ()
-    return from_output(network(features(route[0], maps), *extra), card.modalities[route[1]])

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from hopmix.models.schema import Schema
@@ -15,7 +15,7 @@ from hopmix.models.tensors import from_bytes
 
 
 class Augment(Schema):
-    zoom: tuple[float, float]
+    zoom: tuple[PositiveFloat, PositiveFloat]
     """The range of the photo's short side over the crop's side; below 1 there is a border."""
     tilt: float = Field(ge=0)
     """The largest rotation either way, in degrees."""

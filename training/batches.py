@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hopmix.models.card import MixMatchCard
 from hopmix.models.modalities import Categorical, Metric
@@ -40,7 +41,9 @@ class Sampler:
 
     def draw(self, inputs: Mapping[str, int], targets: Mapping[str, int]) -> Batch:
         """At least so many rows of features for `inputs`, and of signals for `targets`."""
-        rows = {name: max(inputs.get(name, 0), targets.get(name, 0)) for name in [*inputs, *targets]}
+        rows = {
+            name: max(inputs.get(name, 0), targets.get(name, 0)) for name in [*inputs, *targets]
+        }
         drawn = random.choices(self.examples, k=self._paired(max(rows.values())))
         tangents = torch.tensor([self.card.tangents(scene.size) for scene, _ in drawn])
         view = View.random(tangents, self.shake, self.card.size).to(self.device)
@@ -49,9 +52,12 @@ class Sampler:
             for name, count in rows.items()
         }
         features = {
-            name: self._features(name, signals[name][: self._paired(count)], view, name in drawn[0][1])
+            name: self._features(
+                name, signals[name][: self._paired(count)], view, name in drawn[0][1]
+            )
             for name, count in inputs.items()
         }
+        signals = {name: self._target(name, signals[name]) for name in targets}
         for row in range(0, len(drawn) - 1, 2):
             if random.random() < self.shake.splice:
                 _splice([*features.values(), *signals.values()], row, random.uniform(0.25, 0.75))
@@ -64,11 +70,23 @@ class Sampler:
         card = self.card
         if name in drawn[0][1]:
             taught = torch.stack([lesson[name] for _, lesson in drawn]).to(self.device).float()
-            step = 1 << len(card.coder.widths) if name == GUIDE else 1
+            step = card.coder.latent_stride if name == GUIDE else 1
             return view.of_signal(taught, card.modalities.get(name), step)
-        modality, size = card.modalities[name], (OVERSAMPLING * card.size[0], OVERSAMPLING * card.size[1])
+        modality, size = (
+            card.modalities[name],
+            (OVERSAMPLING * card.size[0], OVERSAMPLING * card.size[1]),
+        )
         maps = np.stack([resize_map(scene.maps[name], modality, size) for scene, _ in drawn])
         return view.of_maps(torch.from_numpy(maps).to(self.device), modality)
+
+    def _target(self, name: str, signal: Tensor) -> Tensor:
+        """A signal at the size of the decoders' answers."""
+        if name == GUIDE or not self.card.coder.halved:
+            return signal
+        mean = F.avg_pool2d(signal, 2)
+        if isinstance(self.card.modalities[name], Metric):
+            return mean * (F.avg_pool2d(signal.sign(), 2) == 1)
+        return mean
 
     def _features(self, name: str, signal: Tensor, view: View, taught: bool) -> Tensor:
         modality = self.card.modalities[name]

@@ -1,10 +1,11 @@
 """Other views of a scene: a camera that turns and zooms on the spot, and a sensor's holes."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,7 +19,7 @@ from hopmix.models.signals import to_signal
 class Shake(Schema):
     """How far training views stray from the photographed one."""
 
-    zoom: tuple[float, float]
+    zoom: tuple[PositiveFloat, PositiveFloat]
     turn: float = Field(ge=0)
     """Degrees about each axis."""
     stretch: float = Field(ge=0)
@@ -50,7 +51,7 @@ class View:
     @classmethod
     def random(cls, source: Tensor, shake: Shake, size: Size) -> Self:
         count = len(source)
-        zoom = torch.empty(count, 1).uniform_(*torch.tensor(shake.zoom).log().tolist()).exp()
+        zoom = torch.empty(count, 1).uniform_(*sorted(map(math.log, shake.zoom))).exp()
         mirror = torch.randint(2, (count,)) * 2 - 1
         scale = torch.ones(count, 3) * _either_way(shake.stretch / 3, count, 1).exp()
         scale[:, 0] *= mirror * _either_way(shake.stretch, count).exp()

@@ -1,7 +1,8 @@
 """Folders of training files, read by the same code as uploads."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -50,19 +51,21 @@ def require_none(problems: Sequence[str]) -> None:
         raise InputError("\n  ".join(["mend or remove these, and start again:", *problems]))
 
 
+def fingerprint(groups: Iterable[Iterable[str]]) -> str:
+    return hashlib.sha256(repr([list(names) for names in groups]).encode()).hexdigest()
+
+
 def split(names: Sequence[str], share: float = VALIDATION_SHARE) -> tuple[list[int], list[int]]:
     """Indices for training and for validation, chosen by name alone so that every run agrees.
 
     With a `share` of 0 every name is trained on, and one of them is also shown in the samples.
     """
-    order = sorted(range(len(names)), key=lambda i: hashlib.sha256(names[i].encode()).digest())
+    order = sorted(range(len(names)), key=lambda i: hashlib.sha256(os.fsencode(names[i])).digest())
     held = max(1, int(len(names) * share))
     return order[held if share else 0 :], order[:held]
 
 
-def load_domains(
-    data: Path, prefix: str, short_side: int
-) -> list[dict[str, Image.Image]]:
+def load_domains(data: Path, prefix: str, short_side: int) -> list[dict[str, Image.Image]]:
     """The photos of `data/{prefix}A` and `B` by name, shrunk to `short_side` if larger."""
 
     def read(file: IO[bytes]) -> Image.Image:

@@ -7,19 +7,25 @@ from typing import Self
 
 import torch
 from PIL import Image
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic import model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 from torch import Tensor, nn
 
-from hopmix.models.card import MAX_HOPS, MIN_SIZE, UNetSpec, GeneratorSpec, HopperCard, PatchSpec
-from hopmix.models.ganhopper import UNetGenerator, Hopper
-from hopmix.models.schema import Schema
+from hopmix.models.card import MAX_HOPS, MIN_SIZE, GeneratorSpec, HopperCard, PatchSpec, UNetSpec
+from hopmix.models.ganhopper import Hopper, UNetGenerator
+from hopmix.models.schema import BelowOne, Schema
 from hopmix.models.tensors import best_precision
 from hopmix.training import losses
 from hopmix.training.augment import Augment, centre_view, random_view, stack
 from hopmix.training.average import Average
 from hopmix.training.critics import Critic, Pool, Viewer, Views
-from hopmix.training.data import hold_out, load_domains
+from hopmix.training.data import fingerprint, hold_out, load_domains
 from hopmix.training.grids import hop_grid
 from hopmix.training.loop import Stateful, descend, mixed_precision, seed_everything, set_rate
 
@@ -52,9 +58,10 @@ class HopperRecipe(Schema):
     weights: Weights
     ease: float = Field(ge=0, le=1)
     rate: PositiveFloat
-    betas: tuple[float, float]
-    flat: float = Field(ge=0, lt=1)
-    average: float = Field(ge=0, lt=1)
+    warm_up: NonNegativeInt
+    betas: tuple[BelowOne, BelowOne]
+    flat: BelowOne
+    average: BelowOne
     augment: Augment
 
     @model_validator(mode="after")
@@ -84,7 +91,9 @@ class HopperTrainer:
     def __init__(self, recipe: HopperRecipe, data: Path, device: torch.device) -> None:
         self.recipe, self.device = recipe, device
         largest = round(recipe.size * max(1, *recipe.augment.zoom))
-        self.photos, held_out = zip(*map(hold_out, load_domains(data, "train", largest)), strict=True)
+        domains = load_domains(data, "train", largest)
+        self.fingerprint = fingerprint(domains)
+        self.photos, held_out = zip(*map(hold_out, domains), strict=True)
         self.previews = [
             stack(centre_view(photo, recipe.size) for photo in photos[:SAMPLE_ROWS]).to(device)
             for photos in held_out
@@ -127,7 +136,7 @@ class HopperTrainer:
         """One chain each way, with an update of every network after each hop."""
         recipe = self.recipe
         for optimizer in (self.generator_optimizer, self.discriminator_optimizer):
-            set_rate(optimizer, recipe.rate, progress, recipe.flat)
+            set_rate(optimizer, recipe.rate, progress, recipe.flat, recipe.warm_up)
         with torch.no_grad(), mixed_precision(self.device):
             real = [self.viewer(self._batch(photos)) for photos in self.photos]
         moving = real[::-1]  # moving[d] is on its way to domain d
@@ -145,7 +154,7 @@ class HopperTrainer:
         with mixed_precision(self.device):
             moved, terms = zip(*(self._hop(moving[d], d, hop) for d in (0, 1)), strict=True)
         total = [weights[name] * loss for side in terms for name, loss in side.items()]
-        descend(self.generator_optimizer, total)
+        descend(total, self.generator_optimizer)
         return [[view.detach() for view in views] for views in moved], _mean(terms)
 
     def _hop(self, views: Views, target: int, hop: int) -> tuple[Views, dict[str, Tensor]]:
@@ -178,7 +187,7 @@ class HopperTrainer:
             }
             a, b = (self.hybrid(views[0]) for views in real)
             terms["D_H"] = losses.discriminator_loss([b], [a])
-        descend(self.discriminator_optimizer, terms.values())
+        descend(terms.values(), self.discriminator_optimizer)
         return {name: loss.detach() for name, loss in terms.items()}
 
     def _batch(self, photos: list[Image.Image]) -> Tensor:

@@ -7,7 +7,6 @@ from torch.nn import functional as F
 from hopmix.models.errors import InputError
 from hopmix.training.pretrained import imagenet_input, load_pretrained
 
-CLASSIFIER = "microsoft/resnet-50"
 IMAGENET_CLASSES = {
     "cat": list(range(281, 286)),
     "dog": list(range(151, 269)),

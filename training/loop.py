@@ -5,9 +5,9 @@ import json
 import math
 import random
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +24,7 @@ from hopmix.models.tensors import best_precision
 
 CHECKPOINT_FILE = "checkpoint.pt"
 CHECKPOINT_VERSION = 1
+START_AGAIN = "choose another --out, or pass --overwrite to start again"
 
 
 class Stateful(Protocol):
@@ -36,6 +37,10 @@ class Trainer(Protocol):
 
     @property
     def recipe(self) -> Schema: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the data's file names, so that a run is not resumed on other data."""
 
     @property
     def parts(self) -> Mapping[str, Stateful]:
@@ -58,7 +63,7 @@ class Run:
     """The run ends at whichever of `minutes` and `steps` comes first, counted over all resumes."""
     save_seconds: float = 120
     overwrite: bool = False
-    provenance: Provenance = Provenance()
+    provenance: Provenance = field(default_factory=Provenance)
 
     def progress(self, steps: int, seconds: float) -> float:
         return max(
@@ -77,23 +82,31 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=best_precision(device) == "bf16")
 
 
-def set_rate(optimizer: torch.optim.Optimizer, peak: float, progress: float, flat: float) -> None:
+def set_rate(
+    optimizer: torch.optim.Optimizer, peak: float, progress: float, flat: float, warm_up: int = 0
+) -> None:
     """Hold the learning rate at `peak` for the share `flat` of the run, then take it to 0."""
     for group in optimizer.param_groups:
-        group["lr"] = peak * min(1, (1 - progress) / (1 - flat))
+        group["steps"] = group.get("steps", 0) + 1  # kept in the optimiser's checkpoint
+        group["lr"] = peak * min(1, group["steps"] / (1 + warm_up), (1 - progress) / (1 - flat))
 
 
-def descend(optimizer: torch.optim.Optimizer, terms: Iterable[Tensor]) -> None:
-    optimizer.zero_grad()
+def descend(terms: Iterable[Tensor], *optimizers: torch.optim.Optimizer) -> None:
     torch.stack(list(terms)).sum().backward()
-    optimizer.step()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
 
 
-def train(trainer: Trainer, run: Run) -> None:
+def train(prepare: Callable[[], Trainer], run: Run) -> None:
     """Train until the budget is spent, going on from the checkpoint in `run.out` if any."""
     if not (run.minutes or run.steps):
         raise InputError("a run needs a budget: give --minutes or --steps")
+    holds = {name for name in (folder.CARD_FILE, CHECKPOINT_FILE) if (run.out / name).exists()}
+    if holds == {folder.CARD_FILE} and not run.overwrite:
+        raise InputError(f"{run.out} already holds a model: {START_AGAIN}")
     with _only_run_in(run.out):
+        trainer = prepare()
         steps, seconds = _resume(trainer, run)
         totals: dict[str, float] = {}
         saved_steps, saved_seconds = steps, seconds
@@ -136,7 +149,6 @@ def _require_finite(losses: Mapping[str, float], steps: int, run: Run) -> None:
 
 def _resume(trainer: Trainer, run: Run) -> tuple[int, float]:
     path = run.out / CHECKPOINT_FILE
-    remedy = "choose another --out, or pass --overwrite to start again"
     if run.overwrite:
         # Gone now, or a kill before the first save would resume the run that was given up.
         for old in [path, *(run.out / "samples").glob("step-*.png")]:
@@ -144,13 +156,13 @@ def _resume(trainer: Trainer, run: Run) -> tuple[int, float]:
         (run.out / "log.jsonl").write_text("")
         return 0, 0
     if not path.exists():
-        if (run.out / folder.CARD_FILE).exists():
-            raise InputError(f"{run.out} already holds a model: {remedy}")
         return 0, 0
     state = torch.load(path, map_location="cpu", weights_only=True)
     recipe = trainer.recipe.model_dump(mode="json")
     if changed := [key for key in recipe if recipe[key] != state["recipe"].get(key)]:
-        raise InputError(f"the run in {run.out} has another {', '.join(changed)}: {remedy}")
+        raise InputError(f"the run in {run.out} has another {', '.join(changed)}: {START_AGAIN}")
+    if state["data"] != trainer.fingerprint:
+        raise InputError(f"the run in {run.out} was made on other data: {START_AGAIN}")
     for name, part in trainer.parts.items():
         part.load_state_dict(state["parts"][name])
     random.setstate(state["random"])
@@ -165,6 +177,7 @@ def _save(trainer: Trainer, run: Run, steps: int, seconds: float, means: dict[st
     state = {
         "version": CHECKPOINT_VERSION,
         "recipe": trainer.recipe.model_dump(mode="json"),
+        "data": trainer.fingerprint,
         "steps": steps,
         "seconds": seconds,
         "parts": {name: part.state_dict() for name, part in trainer.parts.items()},

@@ -44,13 +44,14 @@ def guidance_loss(predicted: Tensor, features: Tensor) -> Tensor:
 
 def segmentation_loss(logits: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
     """Cross-entropy against probabilities, which are all 0 where a pixel is unlabelled."""
-    weighted = (target * class_weights.view(-1, 1, 1)).permute(0, 2, 3, 1)
-    surprise = -logits.permute(0, 2, 3, 1).float().log_softmax(3)
-    return (weighted * surprise).sum() / weighted.sum().clamp_min(1e-6)
+    weighted = target * class_weights.view(-1, 1, 1)
+    # On a CPU, a softmax over a few adjacent values is several times slower than one across planes.
+    planes = logits.to(torch.float32, memory_format=torch.contiguous_format)
+    return -(planes.log_softmax(1) * weighted).sum() / weighted.sum().clamp_min(1e-6)
 
 
 def berhu_loss(error: Tensor, known: Tensor) -> Tensor:
-    """|e| up to c, then (e² + c²) / 2c, where c is a fifth of the largest |e|. Holes are left out."""
+    """|e| up to c, then (e² + c²) / 2c, where c is a fifth of the largest |e| that is `known`."""
     size = torch.where(known, error.abs(), 0)
     c = (size.detach().max() / 5).clamp_min(1e-6)
     return torch.where(size <= c, size, (size**2 + c**2) / (2 * c)).sum() / known.sum().clamp_min(1)

@@ -5,6 +5,7 @@ A *group* is one of the two sets, named after the modality that it pairs with th
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,16 +16,17 @@ from hopmix.models.card import MixMatchCard
 from hopmix.models.colours import picture
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import PatchDiscriminator
-from hopmix.models.mixmatch import Code, MixMatch, Translator, fuse, latent_width
+from hopmix.models.mixmatch import Code, MixMatch, fuse, latent_width
 from hopmix.models.modalities import Picture
 from hopmix.models.resample import restore
 from hopmix.models.signals import from_output, to_answer
 from hopmix.training import losses
 from hopmix.training.average import Average
 from hopmix.training.batches import OVERSAMPLING, Batch, Sampler
-from hopmix.training.data import split
+from hopmix.training.data import fingerprint, split
 from hopmix.training.grids import map_grid
 from hopmix.training.loop import Stateful, descend, mixed_precision, seed_everything, set_rate
+from hopmix.training.muon import KernelMuon, muon_kernels
 from hopmix.training.objective import Objective
 from hopmix.training.predict import predict
 from hopmix.training.pretrained import start_from_vgg16
@@ -55,6 +57,7 @@ class MixMatchTrainer:
             alpha=recipe.alpha,
             coder=recipe.coder,
         )
+        self.fingerprint = fingerprint([s.name for s in group] for group in dataset.scenes.values())
         splits = {
             group: split([scene.name for scene in scenes], recipe.validation)
             for group, scenes in dataset.scenes.items()
@@ -64,14 +67,18 @@ class MixMatchTrainer:
         if recipe.teacher:
             if card.modalities[card.anchor] != Picture():
                 raise InputError(f"the teacher needs {card.anchor} to be RGB: set teacher=false")
-            lessons = lessons_for(recipe.teacher, dataset, training, card.size, device, out / LESSONS_FILE)
+            lessons = lessons_for(
+                recipe.teacher, dataset, training, card.size, device, out / LESSONS_FILE
+            )
         self.samplers, self.held_out = {}, {}
         for group, (kept, held) in splits.items():
             examples = list(zip(dataset.scenes[group], lessons[group], strict=True))
             self.samplers[group] = Sampler(card, [examples[i] for i in kept], recipe.shake, device)
             self.held_out[group] = [examples[i] for i in held[:MOST_REVIEWED]]
         self.objectives = {
-            name: Objective(name, m, training.get(name, []), recipe.balance, recipe.log_depth).to(device)
+            name: Objective(name, m, training.get(name, []), recipe.balance, recipe.log_depth).to(
+                device
+            )
             for name, m in card.modalities.items()
         }
 
@@ -80,30 +87,39 @@ class MixMatchTrainer:
         if recipe.vgg16:
             start_from_vgg16(self.model.encoder(card.anchor), recipe.vgg16)
         self.guide = nn.Conv2d(latent_width(card.coder), GUIDE_CHANNELS, 1)
-        self.photos = [n for n, m in card.modalities.items() if isinstance(m, Picture) and m.channels == 3]
+        self.photos = [
+            n for n, m in card.modalities.items() if isinstance(m, Picture) and m.channels == 3
+        ]
         self.critics = nn.ModuleList(PatchDiscriminator(recipe.critic) for _ in self.photos)
         networks = nn.ModuleList([self.model, self.guide])
         for network in (networks, self.critics):
             network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = Average(self.model, recipe.average)
-        self.optimizers = [
-            torch.optim.AdamW(
-                [{"params": network.parameters()}], recipe.rate, recipe.betas, weight_decay=recipe.decay, fused=True
-            )
-            for network in (networks, self.critics)
-        ]
+        kernels = muon_kernels(networks) if recipe.muon else []
+        rest = [p for p in networks.parameters() if not any(p is kernel for kernel in kernels)]
+        adam = partial(
+            torch.optim.AdamW,
+            lr=recipe.rate,
+            betas=recipe.betas,
+            weight_decay=recipe.decay,
+            fused=True,
+        )
+        self.optimizers: list[torch.optim.Optimizer] = [adam(rest)]
+        if kernels:
+            self.optimizers.append(KernelMuon(kernels, recipe.decay))
+        self.critic_optimizer = adam([{"params": self.critics.parameters()}])
         self.parts: dict[str, Stateful] = {
             "networks": networks,
             "critics": self.critics,
             "average": self.average,
-            "optimizer": self.optimizers[0],
-            "critic_optimizer": self.optimizers[1],
+            "critic_optimizer": self.critic_optimizer,
+            **{f"optimizer_{i}": optimizer for i, optimizer in enumerate(self.optimizers)},
         }
 
     def step(self, progress: float) -> dict[str, Tensor]:
         """One batch from each set, through every route at once."""
         recipe = self.recipe
-        for optimizer in self.optimizers:
+        for optimizer in (*self.optimizers, self.critic_optimizer):
             set_rate(optimizer, recipe.rate, progress, recipe.flat)
         routes = plan(recipe, self.card, pseudo=progress >= recipe.pseudo_from)
         batches = {g: self._draw(g, [r for r in routes if r.group == g]) for g in self.samplers}
@@ -125,14 +141,19 @@ class MixMatchTrainer:
                 if target in self.photos and recipe.weights.adversarial:
                     critic, fake = self.critics[self.photos.index(target)], output.float().tanh()
                     photos[critic] = torch.cat(truths), fake.detach()
-                    terms.append(("gan", recipe.weights.adversarial, losses.adversarial_loss([critic(fake)])))
-        descend(self.optimizers[0], [weight * loss for _, weight, loss in terms])
+                    terms.append(
+                        ("gan", recipe.weights.adversarial, losses.adversarial_loss([critic(fake)]))
+                    )
+        descend([weight * loss for _, weight, loss in terms], *self.optimizers)
 
         self.critics.requires_grad_(True)
         with mixed_precision(self.device):
-            judged = [losses.discriminator_loss([d(real)], [d(fake)]) for d, (real, fake) in photos.items()]
+            judged = [
+                losses.discriminator_loss([d(real)], [d(fake)])
+                for d, (real, fake) in photos.items()
+            ]
         if judged:
-            descend(self.optimizers[1], judged)
+            descend(judged, self.critic_optimizer)
         self.average.update(self.model)
 
         report = defaultdict(list, {"D": judged} if judged else {})
@@ -158,25 +179,38 @@ class MixMatchTrainer:
         """One pass an encoder, so that its batch norm sees both sets as it will remember them."""
         encoded: Encoded = {}
         for name in self.card.modalities:
-            inputs = {g: batch.features[name] for g, batch in batches.items() if name in batch.features}
+            inputs = {
+                g: batch.features[name] for g, batch in batches.items() if name in batch.features
+            }
             if not inputs:
                 continue
             rows = [len(features) for features in inputs.values()]
             levels, indices = self.model.encoder(name).levels(torch.cat(list(inputs.values())))
             for i, group in enumerate(inputs):
-                encoded[group, name] = [t.split(rows)[i] for t in levels], [t.split(rows)[i] for t in indices]
+                encoded[group, name] = (
+                    [t.split(rows)[i] for t in levels],
+                    [t.split(rows)[i] for t in indices],
+                )
         return encoded
 
-    def _alignment(self, encoded: Encoded, batches: dict[str, Batch]) -> Iterator[tuple[str, float, Tensor]]:
+    def _alignment(
+        self, encoded: Encoded, batches: dict[str, Batch]
+    ) -> Iterator[tuple[str, float, Tensor]]:
         """Latent consistency within each true pair, and the teacher's guidance of each latent."""
         weights, anchor = self.recipe.weights, self.card.anchor
         for (group, name), (levels, _) in encoded.items():
             if name == group and weights.latent and (group, anchor) in encoded:
-                for a, b in list(zip(levels, encoded[group, anchor][0], strict=True))[-self.recipe.aligned :]:
+                for a, b in list(zip(levels, encoded[group, anchor][0], strict=True))[
+                    -self.recipe.aligned :
+                ]:
                     yield "latent", weights.latent, losses.latent_loss(a[: len(b)], b[: len(a)])
             if name in (group, anchor) and GUIDE in batches[group].signals:
                 features = batches[group].signals[GUIDE][: len(levels[-1])]
-                yield "guidance", weights.guidance, losses.guidance_loss(self.guide(levels[-1]), features)
+                yield (
+                    "guidance",
+                    weights.guidance,
+                    losses.guidance_loss(self.guide(levels[-1]), features),
+                )
 
     def _decode(self, target: str, routes: Sequence[Route], encoded: Encoded) -> Tensor:
         """One pass a decoder, so that its batch norm sees every source together."""
@@ -192,18 +226,21 @@ class MixMatchTrainer:
             for route in routes
         ]
         latent = torch.cat([code.latent for code in codes])
-        indices = [torch.cat(masks) for masks in zip(*(code.indices for code in codes), strict=True)]
-        noisy = latent + self.recipe.noise * torch.randn_like(latent)
-        output: Tensor = self.model.decoder(target)(Code(noisy, indices))
-        return output
+        indices = [
+            torch.cat(masks) for masks in zip(*(code.indices for code in codes), strict=True)
+        ]
+        noisy = latent + self.recipe.noise * torch.randn(latent.shape, device=self.device).to(
+            latent
+        )
+        return self.model.decode(target, Code(noisy, indices))
 
     def _truth(self, route: Route, batch: Batch) -> Tensor:
         """The true or taught signal; with no teacher, a pseudo-pair's is the model's own answer."""
         if route.target in batch.signals:
             return batch.signals[route.target][: route.rows]
-        seen = Translator(self.average.network, self.card.anchor, route.target)
-        output = seen(batch.features[self.card.anchor][: route.rows])
-        return from_output(output, self.card.modalities[route.target])
+        model, anchor = self.average.network, self.card.anchor
+        code = model.encode(anchor, batch.features[anchor][: route.rows])
+        return from_output(model.decode(route.target, code), self.card.modalities[route.target])
 
     def review(self) -> tuple[Image.Image, dict[str, float]]:
         """Every translation of the held-out scenes. Unseen ones are scored against the teacher."""
@@ -222,14 +259,20 @@ class MixMatchTrainer:
                     ("unseen", has, lacks, None),
                     ("fused", has, lacks, maps[anchor]),
                 ]:
-                    answer = predict(self.average.network, source, target, maps[source], anchor=fused)
+                    answer = predict(
+                        self.average.network, source, target, maps[source], anchor=fused
+                    )
                     row.append((title, picture(answer, modalities[target])))
                     if target in maps:
                         name = f"{source}{'' if fused is None else '+' + anchor}-to-{target}"
-                        tallies.setdefault(name, Tally(modalities[target])).add(answer, maps[target])
+                        tallies.setdefault(name, Tally(modalities[target])).add(
+                            answer, maps[target]
+                        )
                 if number < SAMPLE_ROWS:
                     rows.append(row)
-        scores = {f"{name} {key}": v for name, t in tallies.items() for key, v in t.scores().items()}
+        scores = {
+            f"{name} {key}": v for name, t in tallies.items() for key, v in t.scores().items()
+        }
         return map_grid(rows), scores
 
     def export(self) -> tuple[MixMatchCard, MixMatch]:

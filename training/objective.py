@@ -18,7 +18,12 @@ class Objective(nn.Module):
     class_weights: Tensor
 
     def __init__(
-        self, name: str, modality: Modality, scenes: Sequence[Scene], balance: float, log_depth: bool
+        self,
+        name: str,
+        modality: Modality,
+        scenes: Sequence[Scene],
+        balance: float,
+        log_depth: bool,
     ) -> None:
         """A class weighs its count of pixels in `scenes` to the power of −`balance`."""
         super().__init__()
@@ -34,6 +39,8 @@ class Objective(nn.Module):
             return losses.segmentation_loss(output, target, self.class_weights)
         output = output.float()
         if isinstance(self.modality, Metric):
-            error = output - target.clamp_min(1e-6).log() if self.log_depth else output.exp() - target
+            error = (
+                output - target.clamp_min(1e-6).log() if self.log_depth else output.exp() - target
+            )
             return losses.berhu_loss(error, target > 0)
         return F.mse_loss(output.tanh(), target)

@@ -2,9 +2,9 @@
 
 import torch
 
-from hopmix.models.mixmatch import MixMatch, Translator
+from hopmix.models.mixmatch import MixMatch, translate
 from hopmix.models.resample import Map, resize_map, restore, size_of
-from hopmix.models.signals import to_answer, translate
+from hopmix.models.signals import to_answer
 
 
 @torch.no_grad()
@@ -26,9 +26,9 @@ def predict(
 
     alpha = torch.tensor([card.alpha], device=device)
     signal = translate(
-        Translator(model, source, target),
-        card,
-        (source, target),
+        model,
+        source,
+        target,
         batch(source, values),
         torch.tensor([tangents], device=device),
         None if anchor is None else (batch(card.anchor, anchor), alpha),

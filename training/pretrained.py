@@ -19,7 +19,8 @@ def load_pretrained(auto_class: str, name: str) -> Any:
         import transformers
     except ImportError as error:
         raise InputError(
-            f"{name} needs the train extra: run `make setup`, or `pip install '.[train]'` in a clone"
+            f"{name} needs the train extra: in a clone, "
+            "run `make setup` or `pip install '.[train]'`"
         ) from error
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -37,7 +38,7 @@ def imagenet_input(images: Tensor) -> Tensor:
 
 
 def start_from_vgg16(encoder: nn.Module, path: Path) -> None:
-    """Copy the convolutions of a torchvision VGG-16 state dict. Batch norm makes its biases moot."""
+    """Copy the kernels of a torchvision VGG-16 state dict. Batch norm makes its biases moot."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         kernels = [tensor for tensor in state.values() if tensor.ndim == 4]

@@ -45,12 +45,12 @@ def load_recipe(
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         old = base.get(key)
-        # A table of another `type` has other keys, so it replaces the old one whole.
-        if (
-            isinstance(value, dict)
-            and isinstance(old, dict)
-            and value.get("type", old.get("type")) == old.get("type")
-        ):
+        if isinstance(value, dict) and isinstance(old, dict) and _same_type(old, value):
             _merge(old, value)
         else:
             base[key] = value
+
+
+def _same_type(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """A table of another `type` has other keys, so it replaces the old one whole."""
+    return not isinstance(new.get("type"), str) or new["type"] == old.get("type")

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchSpec
 from hopmix.models.modalities import Modality, ModalityName
-from hopmix.models.schema import Schema
+from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.camera import Shake
 from hopmix.training.teacher import TeacherSpec
 
@@ -53,11 +60,12 @@ class MixMatchRecipe(Schema):
     alpha: float = Field(ge=0, le=1)
     balance: NonNegativeFloat
     log_depth: bool
+    muon: bool
     rate: PositiveFloat
-    betas: tuple[float, float]
+    betas: tuple[BelowOne, BelowOne]
     decay: NonNegativeFloat
-    flat: float = Field(ge=0, lt=1)
-    average: float = Field(ge=0, lt=1)
+    flat: BelowOne
+    average: BelowOne
     validation: float = Field(ge=0, le=0.5)
     shake: Shake
 
@@ -65,7 +73,9 @@ class MixMatchRecipe(Schema):
     def _size_fits(self) -> Self:
         stride = self.coder.stride
         if any(side % stride or side < max(32, 2 * stride) for side in self.size):
-            raise ValueError(f"each side must be a multiple of {stride}, from {max(32, 2 * stride)}")
+            raise ValueError(
+                f"each side must be a multiple of {stride}, from {max(32, 2 * stride)}"
+            )
         return self
 
 

@@ -121,7 +121,9 @@ def _read_scene(
         problems.append(f"{seen}: they differ in shape, so they cannot be aligned")
         return None
     kept = (min(width, largest[0]), min(height, largest[1])) if largest else size
-    return Scene(stem, {n: np.array(resize_map(v, modalities[n], kept)) for n, v in maps.items()}, size)
+    return Scene(
+        stem, {n: np.array(resize_map(v, modalities[n], kept)) for n, v in maps.items()}, size
+    )
 
 
 def _read(modality: Modality, file: IO[bytes]) -> Map:

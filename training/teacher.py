@@ -26,7 +26,7 @@ from hopmix.models.resample import joint_bilateral, resize_map, size_of
 from hopmix.models.schema import Schema
 from hopmix.models.signals import from_output, to_signal
 from hopmix.models.tensors import from_bytes
-from hopmix.training.loop import mixed_precision, seed_everything, set_rate
+from hopmix.training.loop import descend, mixed_precision, seed_everything, set_rate
 from hopmix.training.objective import Objective
 from hopmix.training.pretrained import imagenet_input, load_pretrained
 from hopmix.training.scenes import Dataset, Scene
@@ -83,8 +83,8 @@ class Teacher:
             both = imagenet_input(torch.cat([photo, photo.flip(3)]))
             layers = self.backbone(both, output_hidden_states=True).hidden_states
         chosen = [self.backbone.layernorm(layers[i].float()) for i in (len(layers) * 2 // 3, -1)]
-        tokens = torch.cat(chosen, 2)[:, -self.grid[0] * self.grid[1] :]
-        return tokens.unflatten(1, self.grid).permute(0, 3, 1, 2).half().cpu()
+        tokens: Tensor = torch.cat(chosen, 2)[:, -self.grid[0] * self.grid[1] :]
+        return tokens.view(2, *self.grid, -1).permute(0, 3, 1, 2).half().cpu()
 
     def learn(self, name: str, scenes: Sequence[Scene]) -> Head:
         modality = self.dataset.modalities[name]
@@ -104,9 +104,7 @@ class Teacher:
             with mixed_precision(self.device):
                 output = head(features[:, step % 2].to(self.device).float())
             output = F.interpolate(output.float(), scale_factor=2.0, mode="bilinear")
-            optimizer.zero_grad()
-            objective(output, target.flip(3) if step % 2 else target).backward()
-            optimizer.step()
+            descend([objective(output, target.flip(3) if step % 2 else target)], optimizer)
         return head.eval()
 
     @torch.no_grad()
@@ -127,7 +125,9 @@ class Teacher:
             for scene in tqdm(self.dataset.scenes[has], f"Teacher: adding {lacks}", leave=False):
                 features = self.features(scene)
                 signal = self.label(heads[lacks], features, modalities[lacks])
-                sharp = _sharpen(signal[0], resize_map(scene.maps[has], modalities[has], size), modalities[has])
+                sharp = _sharpen(
+                    signal[0], resize_map(scene.maps[has], modalities[has], size), modalities[has]
+                )
                 both = (features[0].float() + features[1].float().flip(2)) / 2
                 guide = torch.einsum("chw,ck->khw", both - mean.view(-1, 1, 1), axes)
                 lessons[has].append({lacks: sharp.half(), GUIDE: guide.half()})
@@ -138,7 +138,9 @@ def _sharpen(signal: Tensor, guide: np.ndarray[Any, Any], modality: Modality) ->
     """A coarse signal at the size of a true map of the same scene, and along that map's edges."""
     answer = signal.permute(1, 2, 0).contiguous().numpy()
     ys, xs = np.indices(guide.shape[:2]).reshape(2, -1)
-    mixed = joint_bilateral(answer, resize_map(guide, modality, size_of(answer)), guide, modality, ys, xs)
+    mixed = joint_bilateral(
+        answer, resize_map(guide, modality, size_of(answer)), guide, modality, ys, xs
+    )
     return torch.from_numpy(mixed).view(*guide.shape[:2], -1).permute(2, 0, 1)
 
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint requirements.lock --editable
+
+.PHONY: serve setup test lock
+
+serve: .venv/serve
+	exec $(BIN)/hopmix serve $(ARGS)
+
+setup: .venv/all
+
+test: .venv/all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+# Pins what .venv holds. torch's own pins cover its CUDA libraries, which differ by platform.
+lock:
+	$(BIN)/python -m pip freeze --exclude-editable \
+		| sed -E -e 's/\+[a-z0-9]+$$//' -e '/^(nvidia-|cuda-|triton)/d' > requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/serve: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/all: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) '.[train,dev]'
+	touch $@ .venv/serve

@@ -1,0 +1,3 @@
+from hopmix.app.cli import main
+
+raise SystemExit(main())

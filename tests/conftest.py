@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from hopmix.models import folder
+from tests import toys
+from tests.serving import serving
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the servers under test need the other cores
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`toy` has no hybrid discriminator, `slow` is heavy, and `broken` gives NaN toward night."""
+    root = tmp_path_factory.mktemp("models")
+    made = {"toy": toys.hopper(hybrid=False), "slow": toys.hopper(32, 4), "broken": toys.hopper()}
+    made["broken"].generators[1][-2].weight.fill_(torch.nan)
+    for name, model in made.items():
+        folder.save(root / name, model.card, model)
+    (root / "damaged").mkdir()
+    (root / "damaged" / "model.json").write_text("{")
+    return root
+
+
+@pytest.fixture(scope="session")
+def server(models):
+    with serving("--models", models, HOPMIX_BATCH_PIXELS=8 * 128 * 192) as server:
+        yield server
+
+
+@pytest.fixture
+def http(server):
+    return server.http
+
+
+@pytest.fixture(scope="session")
+def cat():
+    return toys.CAT.read_bytes()
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip(f"the public sample data is not at {path}")
+    return path

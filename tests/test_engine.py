@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from hopmix.models.errors import InputError
+from hopmix.models.mixmatch import translate
+from hopmix.models.resample import resize_map
+from hopmix.models.signals import to_answer
+from hopmix.models.tensors import from_bytes, pick_device, to_bytes
+from hopmix.worker.catalog import load_catalog
+from hopmix.worker.engine import Engine
+from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
+from hopmix.worker.scheduler import Chain
+from tests import toys
+from tests.serving import psnr
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CATALOG = load_catalog(None)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("cpu", "auto"),
+        ("cpu", "fp32"),
+        pytest.param(("cuda", "auto"), marks=needs_cuda),
+        pytest.param(("cuda", "fp32"), marks=needs_cuda),
+    ],
+    ids="-".join,
+)
+def engine(request):
+    return Engine(load_catalog(None), *request.param, threads=1)
+
+
+def hops(image, target=1):
+    task = Hops(model="cat2dog", digest="", size=image.size, target=target, hops=4)
+    return Chain("id", task, {"image": np.asarray(image)})
+
+
+def cat(size=(160, 128)):
+    with Image.open(toys.CAT) as image:
+        return image.resize(size)
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_fourth_frames_match_plain_fp32_pytorch(engine, target):
+    chain = hops(cat(), target)
+    frames = [engine.step([chain])[0] for _ in range(4)]
+    plain = CATALOG["cat2dog"].chain(
+        from_bytes(torch.tensor(chain.inputs["image"])[None]), target, 4
+    )
+    assert [frame.hop for frame in frames] == [1, 2, 3, 4]
+    assert psnr(frames[-1].values, to_bytes(plain[-1])[0]) > (
+        60 if engine.precision == "fp32" else 40
+    )
+
+
+def test_company_changes_no_frame(engine):
+    alone, joined, early = hops(cat((150, 128))), hops(cat((150, 128))), hops(toys.photo(160, 128))
+    engine.step([early])
+    for _ in range(4):
+        expected, (_, frame) = engine.step([alone])[0], engine.step([early, joined])
+    assert frame.values.shape == (128, 150, 3)
+    assert psnr(frame.values, expected.values) > 40
+
+
+@pytest.mark.parametrize("fault", ["not finite", "wrong shape"])
+def test_a_failing_chain_fails_alone(engine, fault):
+    batch = [hops(cat()) for _ in range(3)]
+    engine.step(batch)
+    batch[1].state = batch[1].state * torch.nan if fault == "not finite" else batch[1].state[:, :2]
+    results = engine.step(batch)
+    assert [type(result) for result in results] == [Frame, Failure, Frame]
+    assert results[0].hop == results[2].hop == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("depth", "seg"), ("seg", "depth"), ("depth", "rgb")]
+)
+def test_batched_predictions_match_plain_fp32_pytorch(engine, source, target):
+    model, batch = CATALOG["indoor"], []
+    for seed, fov in enumerate([55, 70]):
+        maps = toys.room(seed, 256, 192)
+        maps["depth"] = (maps["depth"] / 1000).astype(np.float32)
+        maps["seg"] = np.array([0, 12, 5, 6], np.uint8)[maps["seg"]]
+        small = resize_map(maps[source], model.card.modalities[source], model.card.size)
+        task = Prediction(
+            model="indoor", digest="", size=model.card.size, source=source, target=target,
+            tangents=model.card.tangents((256, 192), fov),
+        )  # fmt: skip
+        batch.append(Chain("id", task, {"image": small}))
+    for chain, frame in zip(batch, engine.step(batch), strict=True):
+        maps, tangents = (
+            torch.tensor(chain.inputs["image"])[None],
+            torch.tensor([chain.task.tangents]),
+        )
+        signal = translate(model, source, target, maps, tangents)
+        plain = to_answer(signal, model.card.modalities[target])[0].numpy().astype(float)
+        assert np.abs(frame.values - plain).mean() < 0.06 * plain.mean()
+
+
+def test_frames_are_rounded_and_not_truncated():
+    levels = torch.tensor([0.4, 0.6, 254.6, 300]).view(1, 1, 1, 4) / 127.5 - 1
+    assert to_bytes(levels).flatten().tolist() == [0, 1, 255, 255]
+
+
+def test_auto_picks_cuda_and_a_missing_device_is_an_error(monkeypatch):
+    with pytest.raises(InputError, match="cuda:99 was asked for"):
+        pick_device("cuda:99")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert pick_device("auto") == torch.device("cuda:0")

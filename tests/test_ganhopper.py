@@ -1,0 +1,98 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from hopmix.app.cli import main
+from hopmix.models import folder
+from hopmix.models.ganhopper import Hopper, PatchDiscriminator, hybridness
+from hopmix.training.augment import centre_view, stack
+from hopmix.training.critics import Pool
+from hopmix.training.data import load_domains
+from hopmix.training.ganhopper import HopperRecipe, HopperTrainer
+from hopmix.training.recipe import load_recipe
+from tests import toys
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def domains(tmp_path_factory):
+    return toys.write_domains(tmp_path_factory.mktemp("domains"))
+
+
+@pytest.fixture(scope="module")
+def trained(domains, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained")
+    command = ["train", "ganhopper", str(domains), "--out", str(out), "--names", "cat", "dog"]
+    assert main([*command, "--steps", "60", *toys.set_flags(toys.TINY_HOPPER)]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    """A random ImageNet classifier in the layout of the real backbone and judge."""
+    path = tmp_path_factory.mktemp("resnet")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", num_labels=1000
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained(path)
+    return path
+
+
+def test_the_paper_preset_has_the_published_shape():
+    recipe = load_recipe(HopperRecipe, "ganhopper-paper")
+    with torch.device("meta"):
+        model, image = Hopper(recipe.card()), torch.zeros(1, 3, 128, 128)
+        assert model.generators[0](image).shape == image.shape
+        assert PatchDiscriminator(recipe.critic)(image).shape == (1, 1, 16, 16)
+    assert sum(p.numel() for p in model.generators[0].parameters()) == pytest.approx(14.9e6, 0.003)
+    weights = {"cycle": 10, "adversarial": 1, "hybrid": 1, "smoothness": 2.5, "guidance": 0}
+    assert recipe.weights_at(0) == weights
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_a_short_run_moves_hybridness_and_colour_toward_the_target(domains, trained, target):
+    model = folder.load(trained)
+    photos = load_domains(domains, "test", 32)[1 - target].values()
+    chain = model.chain(stack(centre_view(photo, 32) for photo in photos), target, 4)
+    readings = [hybridness(model.hybrid(frame), target).mean().item() for frame in chain]
+    assert readings == sorted(readings)
+    assert readings[0] < 0.3 < 0.6 < readings[-1]
+    blueness = [(frame[:, 2] - frame[:, 0]).mean().item() for frame in chain]
+    assert (blueness[-1] - blueness[0]) * (1 if target else -1) > 0.4
+
+
+@pytest.mark.parametrize("preset", ["paper", "compact"])
+def test_every_network_is_updated_after_every_hop(domains, resnet, preset):
+    settings = ["size=32", "batch=2", "hops=3", "critic.width=4", "hybrid={width=4,halvings=2}"]
+    settings.append("generator.width=4" if preset == "paper" else f'backbone="{resnet}"')
+    trainer = HopperTrainer(
+        load_recipe(HopperRecipe, f"ganhopper-{preset}", None, settings), domains, CPU
+    )
+    trainer.step(0.5)
+    for optimizer in (trainer.generator_optimizer, trainer.discriminator_optimizer):
+        parameters = optimizer.param_groups[0]["params"]
+        assert {optimizer.state[p]["step"].item() for p in parameters} == {3}
+
+
+def test_the_pool_shows_past_fakes_but_never_changes_the_chain():
+    pool, shown = Pool(4), []
+    for step in range(40):
+        fakes = torch.full((2, 1), float(step))
+        shown += (step - pool.exchange([fakes])[0]).flatten().tolist()
+        assert (fakes == step).all()
+    assert 0 in shown[4:]
+    assert max(shown) > 0
+    assert len(pool.kept) == 4
+
+
+def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, tmp_path):
+    command = ["evaluate", str(trained), str(domains), "--judge", str(resnet), "--record"]
+    assert main([*command, "--out", str(tmp_path)]) == 0
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert list(scores) == [f"to {name}, hop {n}" for name in ("dog", "cat") for n in range(5)]
+    assert scores["to dog, hop 4"]["hybridness"] > scores["to dog, hop 0"]["hybridness"]
+    assert folder.load(trained).card.quality == {"test": scores}
+    assert (tmp_path / "grid.png").exists()

@@ -1,0 +1,68 @@
+"""Resident models on one device, which take one hop for each chain of a batch."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hopmix.models.folder import Model
+from hopmix.models.ganhopper import Hopper
+from hopmix.models.tensors import best_precision, pick_device
+from hopmix.worker import cpu, cuda
+from hopmix.worker.protocol import Failure, Frame
+from hopmix.worker.scheduler import Chain
+from hopmix.worker.steps import HopStep, Network, PredictionStep
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self, models: Mapping[str, Model], device: str, precision: str, threads: int
+    ) -> None:
+        self.device = pick_device(device)
+        self.precision = best_precision(self.device) if precision == "auto" else precision
+        self.threads = threads
+        self.batch_pixels = cuda.BATCH_PIXELS if self.device.type == "cuda" else cpu.BATCH_PIXELS
+        # Here torch only moves pixels about, and its idle threads would spin on OpenVINO's cores.
+        torch.set_num_threads(1)
+        self.cards = {name: model.card for name, model in models.items()}
+        self.steps = {name: self._load(model) for name, model in models.items()}
+        log.info("Serving %s on %s in %s", ", ".join(models), self.device, self.precision)
+
+    def _load(self, model: Model) -> HopStep | PredictionStep:
+        if isinstance(model, Hopper):
+            return HopStep(model, self.device, partial(self._prepare, self.precision))
+        # In bf16 OpenVINO rounds a pooling's input and output differently, and loses the indices.
+        precision = self.precision if self.device.type == "cuda" else "fp32"
+        return PredictionStep(model, self.device, partial(self._prepare, precision))
+
+    def _prepare(self, precision: str, module: nn.Module, example: Sequence[Tensor]) -> Network:
+        if self.device.type == "cuda":
+            network = cuda.prepare(module.eval(), self.device, precision)
+        else:
+            network = cpu.prepare(module.eval(), example, precision, self.threads)
+        network(*(tensor.to(self.device) for tensor in example))
+        return network
+
+    def step(self, batch: Sequence[Chain]) -> list[Frame | Failure]:
+        """A result for each chain, whose `hop` moves on. A chain that fails, fails alone."""
+        try:
+            with torch.inference_mode():
+                results = self.steps[batch[0].task.model](batch)
+        except torch.AcceleratorError:
+            raise  # the device is lost to this process, and another worker must take the jobs
+        except Exception as error:
+            if len(batch) == 1:
+                log.exception("Job %s failed", batch[0].id)
+                detail = f"the worker failed on this image ({type(error).__name__}): see its log"
+                return [Failure(500, detail)]
+        else:
+            for chain in batch:
+                chain.hop += 1
+            return results
+        # Outside the handler, whose traceback would hold on to the memory that may have run out.
+        half = len(batch) // 2
+        return self.step(batch[:half]) + self.step(batch[half:])

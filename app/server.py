@@ -62,9 +62,14 @@ def create_app(settings: Settings) -> FastAPI:
         yield
         await jobs.store.close()
 
+    telemetry = dict.fromkeys(["auto_configure", "tracing", "metrics", "logs"], False)
     # FastAPI's own /docs would load its scripts from another host.
     app: FastAPI = FastAPIOffline(
-        title="hopmix", version=version("hopmix"), lifespan=lifespan, redoc_url=None
+        title="hopmix",
+        version=version("hopmix"),
+        lifespan=lifespan,
+        redoc_url=None,
+        telemetry=telemetry,
     )
     app.state.settings, app.state.jobs, app.state.uploads = settings, jobs, Uploads(settings)
     for routes in (translate.router, zero_pair.router, router):

@@ -133,6 +133,8 @@ class MixMatchCard(BaseCard):
     fov: float = Field(ge=MIN_FOV, le=MAX_FOV)
     alpha: float = Field(ge=0, le=1)
     coder: CoderSpec
+    snap: bool = False
+    """Whether answers are smoothed along the input's surfaces."""
 
     def tangents(self, size: tuple[int, int], fov: float | None = None) -> Tangents:
         across = math.tan(math.radians(fov or self.fov) / 2)

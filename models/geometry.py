@@ -33,9 +33,15 @@ def fill_holes(values: Tensor, known: Tensor) -> Tensor:
     return torch.where(known > 0, values, wider)
 
 
-def normals(inverse_depth: Tensor, ray: Tensor) -> Tensor:
+def inverse_depth(depth: Tensor) -> Tensor:
+    """1 / depth, with its holes filled."""
+    filled = fill_holes(1 / depth.clamp(NEAREST, FARTHEST), (depth > 0).float())
+    return filled.clamp_min(1 / FARTHEST)
+
+
+def normals(inverse: Tensor, ray: Tensor) -> Tensor:
     """Unit normals that face the camera. On a plane, inverse depth is linear in the ray."""
-    p = F.pad(inverse_depth, (1, 1, 1, 1), mode="replicate")
+    p = F.pad(inverse, (1, 1, 1, 1), mode="replicate")
     dx, dy = p[..., 2:] - p[..., :-2], p[..., 2:, :] - p[..., :-2, :]
     step_x, step_y = (
         ray[:, :1, :1, 1:2] - ray[:, :1, :1, :1],
@@ -43,7 +49,7 @@ def normals(inverse_depth: Tensor, ray: Tensor) -> Tensor:
     )
     a = (dx[..., :-2, :] + dx[..., 1:-1, :] + dx[..., 2:, :]) / (6 * step_x)
     b = (dy[..., :-2] + dy[..., 1:-1] + dy[..., 2:]) / (6 * step_y)
-    c = inverse_depth - a * ray[:, :1] - b * ray[:, 1:]
+    c = inverse - a * ray[:, :1] - b * ray[:, 1:]
     return -torch.cat([a, b, c], 1) * (a * a + b * b + c * c).rsqrt()
 
 
@@ -67,7 +73,7 @@ def up_direction(normal: Tensor, known: Tensor) -> Tensor:
 def describe(depth: Tensor, ray: Tensor) -> Tensor:
     """N×CHANNELS×H×W, near unit scale. Heights stay in metres, which tell a bed from a table."""
     known = (depth > 0).float()
-    inverse = fill_holes(1 / depth.clamp(NEAREST, FARTHEST), known).clamp_min(1 / FARTHEST)
+    inverse = inverse_depth(depth)
     log_depth = -inverse.log()
     normal = normals(inverse, ray)
     up = up_direction(normal, known)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from hopmix.models.card import CoderSpec, MixMatchCard
 from hopmix.models.modalities import Picture
 from hopmix.models.signals import feature_count, from_output, to_features, to_signal
+from hopmix.models.snap import snap
 
 
 class Code(NamedTuple):
@@ -226,12 +227,15 @@ def translate(
     """The target's signal for maps of the source. `fusion` is the anchor's maps, and each α."""
     card = coders.card
 
-    def encode(name: str, maps: Tensor) -> Code:
-        modality = card.modalities[name]
-        signal = to_signal(maps, modality)
-        return coders.encode(name, to_features(signal, modality, card.coder, tangents))
+    def encode(name: str, signal: Tensor) -> Code:
+        return coders.encode(name, to_features(signal, card.modalities[name], card.coder, tangents))
 
-    code = encode(source, maps)
+    signal = to_signal(maps, card.modalities[source])
+    code = encode(source, signal)
     if fusion:
-        code = fuse(encode(card.anchor, fusion[0]), code, fusion[1])
-    return from_output(coders.decode(target, code), card.modalities[target])
+        anchor = to_signal(fusion[0], card.modalities[card.anchor])
+        code = fuse(encode(card.anchor, anchor), code, fusion[1])
+    answer = from_output(coders.decode(target, code), card.modalities[target])
+    if not card.snap or isinstance(card.modalities[target], Picture):
+        return answer
+    return snap(answer, signal, card.modalities[source], tangents)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -114,3 +115,12 @@ def psnr(a, b):
     assert np.shape(a) == np.shape(b)
     error = np.mean((np.asarray(a, float) - np.asarray(b, float)) ** 2)
     return 10 * np.log10(255**2 / max(error, 1e-10))
+
+
+def memory_mib(pid, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
+
+
+def cap_memory(pid, mib):
+    """Past this much private memory, the process's allocations fail."""
+    resource.prlimit(pid, resource.RLIMIT_DATA, (mib << 20, mib << 20))

@@ -155,7 +155,7 @@ def test_up_is_found_however_the_camera_is_held(pitch, roll):
     turn = rotation(torch.tensor([[pitch, 0, roll]]))
     seen = View.through(tangents, tangents, turn, (96, 64)).of_maps(depth[None], Metric())
     known = (seen > 0).float()
-    inverse = geometry.fill_holes(1 / seen.clamp_min(0.1), known)
+    inverse = geometry.inverse_depth(seen)
     up = geometry.up_direction(geometry.normals(inverse, geometry.rays(tangents, 64, 96)), known)
     assert math.degrees(math.acos(min(1, (turn[0] @ up[0])[1]))) < 4
 

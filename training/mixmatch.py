@@ -56,6 +56,7 @@ class MixMatchTrainer:
             fov=recipe.fov,
             alpha=recipe.alpha,
             coder=recipe.coder,
+            snap=recipe.snap,
         )
         self.fingerprint = fingerprint([s.name for s in group] for group in dataset.scenes.values())
         splits = {
@@ -243,7 +244,7 @@ class MixMatchTrainer:
         return from_output(model.decode(route.target, code), self.card.modalities[route.target])
 
     def review(self) -> tuple[Image.Image, dict[str, float]]:
-        """Every translation of the held-out scenes. Unseen ones are scored against the teacher."""
+        """Every translation of the held-out scenes. The teacher stands in for a missing map."""
         anchor, modalities = self.card.anchor, self.card.modalities
         tallies: dict[str, Tally] = {}
         rows = []
@@ -258,6 +259,7 @@ class MixMatchTrainer:
                     ("seen", anchor, has, None),
                     ("unseen", has, lacks, None),
                     ("fused", has, lacks, maps[anchor]),
+                    *([("from the teacher's", lacks, has, None)] if lesson else []),
                 ]:
                     answer = predict(
                         self.average.network, source, target, maps[source], anchor=fused
@@ -265,6 +267,7 @@ class MixMatchTrainer:
                     row.append((title, picture(answer, modalities[target])))
                     if target in maps:
                         name = f"{source}{'' if fused is None else '+' + anchor}-to-{target}"
+                        name += " (true)" * (target == has)
                         tallies.setdefault(name, Tally(modalities[target])).add(
                             answer, maps[target]
                         )

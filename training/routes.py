@@ -48,6 +48,7 @@ class MixMatchRecipe(Schema):
     size: tuple[PositiveInt, PositiveInt]
     fov: float = Field(ge=MIN_FOV, le=MAX_FOV)
     coder: CoderSpec
+    snap: bool
     vgg16: Path | None = None
     critic: PatchSpec
     teacher: TeacherSpec | Literal[False]

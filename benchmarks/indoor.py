@@ -1,0 +1,36 @@
+"""`hopmix evaluate indoor`, but through the HTTP API: python -m benchmarks.indoor DATA [HOLES...]"""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from hopmix.models import folder
+from hopmix.models.maps import depth_image
+from hopmix.training.evaluate_maps import evaluate_maps
+from tests.serving import opened, saved, serving
+
+
+def predict(http, source, target, values, fov, anchor):
+    files = {"image": saved(depth_image(values) if source == "depth" else values, compress_level=1)}
+    if anchor is not None:
+        files["rgb"] = saved(anchor, compress_level=1)
+    response = http.post(
+        f"/zero-pair/{source}-to-{target}", files=files, params={"fov": fov} if fov else {}
+    )
+    assert response.status_code == 200, response.text
+    answer = np.asarray(opened(response.content))
+    return answer / np.float32(1000) if target == "depth" else answer
+
+
+def main(data, *holes):
+    card = folder.read_card(folder.SHIPPED / "indoor")
+    with serving() as server:
+        report = evaluate_maps(card, partial(predict, server.http), data, holes)
+    print(report.markdown())
+    report.save(Path("runs/indoor-http"))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -1,0 +1,39 @@
+"""A decoder with no skip connections draws blobs; this pulls them onto the input's surfaces."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hopmix.models import geometry
+from hopmix.models.modalities import Categorical, Metric, Modality
+
+REACHES = (3, 2, 1)
+DEPTH_STEP, NORMAL_STEP, COLOUR_STEP = 0.15, 0.35, 0.25
+
+
+def snap(answer: Tensor, signal: Tensor, source: Modality, tangents: Tensor) -> Tensor:
+    """Average an `answer` among cells where the input `signal` looks alike: a bilateral filter."""
+    height, width = answer.shape[2:]
+    guide = F.adaptive_avg_pool2d(_surfaces(signal, source, tangents), (height, width))
+
+    def around(x: Tensor, reach: int) -> Tensor:
+        padded, starts = F.pad(x, [reach] * 4, mode="replicate"), (0, reach, 2 * reach)
+        return torch.stack(
+            [padded[..., i : i + height, j : j + width] for i in starts for j in starts]
+        )
+
+    for reach in REACHES:
+        weights = (
+            (-(around(guide, reach) - guide).square().sum(2, keepdim=True)).clamp_min(-30).exp()
+        )
+        answer = (weights * around(answer, reach)).sum(0) / weights.sum(0)
+    return answer
+
+
+def _surfaces(signal: Tensor, source: Modality, tangents: Tensor) -> Tensor:
+    """Values that differ by about 1 across an edge."""
+    if isinstance(source, Metric):
+        inverse = geometry.inverse_depth(signal)
+        normal = geometry.normals(inverse, geometry.rays(tangents, *signal.shape[2:]))
+        return torch.cat([inverse.log() / DEPTH_STEP, normal / NORMAL_STEP], 1)
+    return signal * 2 if isinstance(source, Categorical) else signal / COLOUR_STEP

@@ -28,5 +28,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/all: pyproject.toml requirements.lock | $(BIN)/python
-	$(INSTALL) '.[train,dev]'
+	$(INSTALL) '.[train,export,dev]'
 	touch $@ .venv/serve

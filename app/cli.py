@@ -14,7 +14,7 @@ from hopmix.models.errors import InputError
 if TYPE_CHECKING:
     from hopmix.app.settings import Settings
 
-DEFAULT_MINUTES = 60
+DEVICE_HELP = "auto, cpu, cuda or cuda:N (default: auto)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,49 +53,26 @@ def _worker(args: argparse.Namespace) -> None:
     settings = _settings(args)
     url = settings.require_redis()
 
-    from hopmix.worker.catalog import load_catalog
+    from hopmix.worker.catalog import Catalog
     from hopmix.worker.engine import Engine
     from hopmix.worker.runner import run_worker
 
-    engine = Engine(
-        load_catalog(settings.models), settings.device, settings.precision, settings.threads
-    )
-    run_worker(url, engine, settings.batch_pixels or engine.batch_pixels)
+    engine = Engine(settings.device, settings.precision, settings.threads)
+    catalog = Catalog(settings.models, engine.load)
+    run_worker(url, engine, catalog, settings.batch_pixels or engine.batch_pixels)
 
 
 def _train(args: argparse.Namespace) -> None:
-    from hopmix.models.card import Provenance
-    from hopmix.models.tensors import pick_device
-    from hopmix.training.ganhopper import HopperRecipe, HopperTrainer
-    from hopmix.training.loop import Run, train
-    from hopmix.training.mixmatch import MixMatchTrainer
-    from hopmix.training.recipe import load_recipe
-    from hopmix.training.routes import MixMatchRecipe
+    from hopmix.app.train_command import run_training
 
-    run = Run(
-        out=args.out,
-        minutes=args.minutes or (None if args.steps else DEFAULT_MINUTES),
-        steps=args.steps,
-        save_seconds=args.save_seconds,
-        overwrite=args.overwrite,
-        provenance=Provenance(data=args.data.resolve().name, command=args.typed),
-    )
-    sources = f"{args.method}-{args.preset}", args.recipe, args.set
-    device = pick_device(args.device)
-    if args.method == "ganhopper":
-        options = {key: getattr(args, key) for key in ("size", "names") if getattr(args, key)}
-        recipe = load_recipe(HopperRecipe, *sources, options)
-        train(partial(HopperTrainer, recipe, args.data, device), run)
-    else:
-        mix = load_recipe(MixMatchRecipe, *sources)
-        train(partial(MixMatchTrainer, mix, args.data, device, args.out), run)
-    print(f"The model is in {args.out}, and its sample grids in {args.out / 'samples'}")
+    run_training(args)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
     from hopmix.models import folder
     from hopmix.models.ganhopper import Hopper
     from hopmix.models.tensors import pick_device
+    from hopmix.training.data import domain_folders
     from hopmix.training.evaluate_hops import evaluate_hops
     from hopmix.training.evaluate_maps import evaluate_maps
     from hopmix.training.predict import predict
@@ -103,7 +80,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     path = folder.locate(args.model)
     model = folder.load(path).to(pick_device(args.device))
     if isinstance(model, Hopper):
-        report = evaluate_hops(model, args.data, args.split, args.judge)
+        prefix = "test" if args.split == "test" else "train"
+        folders = (args.data, args.other) if args.other else domain_folders(args.data, prefix)
+        report = evaluate_hops(model, folders, args.split, args.judge)
     elif args.split == "test":
         report = evaluate_maps(model.card, partial(predict, model), args.data, args.holes)
     else:
@@ -117,6 +96,27 @@ def _evaluate(args: argparse.Namespace) -> None:
         folder.write_card(path, model.card.model_copy(update={"quality": quality}))
 
 
+def _import(args: argparse.Namespace) -> None:
+    from hopmix.models import folder
+    from hopmix.models.card import Provenance
+    from hopmix.models.cyclegan import import_cyclegan
+
+    if (args.out / folder.CARD_FILE).exists() and not args.overwrite:
+        raise InputError(f"{args.out} already holds a model: choose another --out, or --overwrite")
+    paths = [args.forth, *filter(None, [args.back])]
+    model = import_cyclegan(paths, args.size, args.names, Provenance(command=args.typed))
+    folder.save(args.out, model.card, model, half=False)
+    print(f"{args.out} holds the model")
+
+
+def _export(args: argparse.Namespace) -> None:
+    from hopmix.models import folder
+    from hopmix.models.export import export
+
+    for path in export(folder.load(folder.locate(args.model)), args.out, args.route):
+        print(path, flush=True)
+
+
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def positive_number(text: str) -> float:
         if not 0 < (value := kind(text)) < math.inf:
@@ -126,10 +126,36 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return positive_number
 
 
+def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
+    add, count, amount = parser.add_argument, _positive(int), _positive(float)
+    add("data", type=Path, metavar="DATA")
+    add("--out", type=Path, required=True, metavar="DIR", help="a run found in it is resumed")
+    add("--preset", choices=["compact", "paper"], default="compact", help="default: compact")
+    add("--minutes", type=amount, metavar="N", help="of training steps (default: 60)")
+    add("--steps", type=count, metavar="N", help="a budget that repeats exactly")
+    add("--from", dest="start", metavar="MODEL", help="fine-tune this folder or shipped model")
+    add("--recipe", type=Path, metavar="FILE", help="TOML that changes the preset")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="as weights.cycle=5")
+    add("--keep", choices=["best", "last"], default="best", help="on held-out data (default: best)")
+    add("--reviews", type=count, default=20, metavar="N", help="sample grids a run (default: 20)")
+    add("--save-seconds", type=amount, default=120, metavar="N", help="between checkpoints")
+    add("--device", default="auto", help=DEVICE_HELP)
+    add("--overwrite", action="store_true", help="replace the model or run in --out")
+    if method == "ganhopper":
+        add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
+        add("--names", nargs=2, metavar=("A", "B"), help="of the domains")
+        add("--size", type=count, metavar="N", help="of the square crops (default: 128)")
+        add("--hops", type=count, metavar="N", help="default: 4")
+        add("--native", action="store_const", const=True, help="crop without ever resizing")
+    else:
+        add("--fov", type=amount, metavar="DEGREES", help="horizontal (default: 63)")
+        add("--units-per-meter", type=amount, metavar="N", help="of integer depth (default: 1000)")
+        add("--ignore", type=int, metavar="ID", help="the class id that means unlabelled")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hopmix", description="Train and serve image translators.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    device_help = "auto, cpu, cuda or cuda:N (default: auto)"
 
     for name, run, summary in [
         ("serve", _serve, "run the API, its workers and, unless given one, a private Redis"),
@@ -151,40 +177,22 @@ def _parser() -> argparse.ArgumentParser:
         if name == "api":
             add("--fd", type=int, help="an inherited socket to listen on, in place of the port")
 
-    methods = commands.add_parser("train", help="make a model").add_subparsers(
-        required=True, dest="method"
-    )
+    train = commands.add_parser("train", help="make a model")
+    methods = train.add_subparsers(required=True, dest="method")
     for name, summary in [
-        ("ganhopper", "from two unpaired folders, DATA/trainA and DATA/trainB"),
+        ("ganhopper", "from two unpaired folders of images"),
         ("mixmatch", "from two paired sets, such as DATA/rgb-seg and DATA/rgb-depth"),
     ]:
         method = methods.add_parser(name, help=summary, description=summary)
         method.set_defaults(run=_train)
-        add = method.add_argument
-        add("data", type=Path, metavar="DATA")
-        add("--out", type=Path, required=True, metavar="DIR", help="a run found in it is resumed")
-        add("--preset", choices=["compact", "paper"], default="compact", help="default: compact")
-        add("--minutes", type=_positive(float), metavar="N", help=f"default: {DEFAULT_MINUTES}")
-        add("--steps", type=_positive(int), metavar="N", help="a budget that repeats exactly")
-        add("--recipe", type=Path, metavar="FILE", help="TOML that changes the preset")
-        add("--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting")
-        add("--device", default="auto", help=device_help)
-        add("--save-seconds", type=_positive(float), default=120, metavar="N", help="default: 120")
-        add("--overwrite", action="store_true", help="replace the model or run in --out")
-        if name == "ganhopper":
-            add(
-                "--size",
-                type=_positive(int),
-                metavar="N",
-                help="of the square crops (default: 128)",
-            )
-            add("--names", nargs=2, metavar=("A", "B"), help="of the domains (default: A B)")
+        _training_flags(method, name)
 
     evaluate = commands.add_parser("evaluate", help="score a model on a folder's test images")
     evaluate.set_defaults(run=_evaluate)
     add = evaluate.add_argument
     add("model", metavar="MODEL", help="a model folder, or a shipped model's name")
     add("data", type=Path, metavar="DATA")
+    add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
     add("--out", type=Path, metavar="DIR", help="for the report (default: runs/MODEL-SPLIT)")
     add("--split", choices=["test", "validation"], default="test", help="default: test")
     add("--judge", default="microsoft/resnet-50", help="GANHopper: an ImageNet classifier")
@@ -197,5 +205,25 @@ def _parser() -> argparse.ArgumentParser:
         help="mix and match: depth maps whose holes to borrow",
     )
     add("--record", action="store_true", help="write the figures into the model's card")
-    add("--device", default="auto", help=device_help)
+    add("--device", default="auto", help=DEVICE_HELP)
+
+    sources = commands.add_parser("import", help="make a model from another project's weights")
+    cyclegan = sources.add_subparsers(required=True).add_parser(
+        "cyclegan", help="latest_net_G*.pth"
+    )
+    cyclegan.set_defaults(run=_import)
+    add = cyclegan.add_argument
+    add("forth", type=Path, metavar="G_A.pth", help="the generator from A to B")
+    add("back", type=Path, nargs="?", metavar="G_B.pth", help="the generator from B to A")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--size", type=_positive(int), default=256, metavar="N", help="as trained (default: 256)")
+    add("--names", nargs=2, default=("A", "B"), metavar=("A", "B"), help="of the domains")
+    add("--overwrite", action="store_true", help="replace the model in --out")
+
+    export = commands.add_parser("export", help="write a model as ONNX")
+    export.set_defaults(run=_export)
+    add = export.add_argument
+    add("model", metavar="MODEL", help="a model folder, or a shipped model's name")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--route", nargs="+", default=[], help="such as depth-to-seg (default: all)")
     return parser

@@ -53,15 +53,16 @@ class Supervisor:
     def add(
         self, name: str, command: Sequence[str], settings: Settings, fds: Sequence[int] = ()
     ) -> None:
-        start = partial(
-            Process,
-            command,
-            env=settings.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL if name == "Redis" else None,
-            pass_fds=fds,
-            process_group=self.group,
-        )
+        def start() -> Process:
+            return subprocess.Popen(
+                command,
+                env=settings.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL if name == "Redis" else None,
+                pass_fds=fds,
+                process_group=self.group,
+            )
+
         self.parts.append(Part(name, start))
 
     def wait_until(self, ready: Callable[[], bool]) -> None:

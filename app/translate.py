@@ -54,14 +54,14 @@ async def translate(options: Annotated[Options, Query()], exchange: ExchangeDep)
     began, settings, uploads = time.monotonic(), exchange.settings, exchange.uploads
     card = await exchange.jobs.card(options.model, HopperCard)
     to, hops = options.to or card.domains[1], options.hops or card.hops
-    if to not in card.domains:
-        raise InputError(
-            f"to: {options.model} moves toward {' or '.join(card.domains)}, not {to!r}"
-        )
+    targets = {card.domains[index]: index for index in card.targets}
+    if to not in targets:
+        raise InputError(f"to: {options.model} moves toward {' or '.join(targets)}, not {to!r}")
 
-    fit = partial(_working_size, options.size or card.size, hops, options.encoding, settings)
+    short = options.size or (None if card.native else card.size)
+    fit = partial(_working_size, short, hops, options.encoding, settings)
     async with uploads.receive(exchange.request) as files:
-        read = partial(read_photo, files["image"], fit)
+        read = partial(read_photo, files["image"], fit, window=card.windows[1 - targets[to]])
         photo = await exchange.unless_gone(
             partial(uploads.decode, read, settings.max_upload_pixels)
         )
@@ -69,7 +69,8 @@ async def translate(options: Annotated[Options, Query()], exchange: ExchangeDep)
         model=options.model,
         digest=card.digest,
         size=photo.image.size,
-        target=1 if to == card.domains[1] else 0,
+        target=targets[to],
+        snug=card.generator.type == "resnet" and card.generator.cyclegan,
         hops=hops,
     )
     job = await exchange.submit(task, {"image": np.asarray(photo.image)})
@@ -78,13 +79,15 @@ async def translate(options: Annotated[Options, Query()], exchange: ExchangeDep)
 
 
 def _working_size(
-    short: int, hops: int, encoding: Encoding, settings: Settings, size: Size
+    short: int | None, hops: int, encoding: Encoding, settings: Settings, size: Size
 ) -> Size:
-    width, height = with_short_side(size, short)
-    seen = f"at size={short} the image would be {width}×{height}"
+    """`short` is None for a model that keeps an image's own scale."""
+    width, height = with_short_side(size, short or min(size))
+    scale = f"size={short}" if short else "its own scale, which this model keeps,"
+    seen = f"at {scale} the image would be {width}×{height}"
     if width * height > settings.max_working_pixels:
         limit = f"{settings.max_working_pixels / 1e6:g} megapixels"
-        raise InputError(f"{seen}, over the working limit of {limit}: lower size, or crop it")
+        raise InputError(f"{seen}, over the working limit of {limit}: crop it, or lower size")
     if width * height * hops > settings.max_work:
         limit = f"{settings.max_work:,} pixels × hops"
         raise InputError(f"{seen}, and {hops} hops pass the limit of {limit}: lower size or hops")
@@ -98,7 +101,14 @@ async def _events(
 ) -> AsyncIterator[bytes]:
     task, (width, height) = job.task, job.task.size
     yield render.event(
-        "start", job=job.id, model=task.model, to=to, hops=task.hops, width=width, height=height
+        "start",
+        job=job.id,
+        model=task.model,
+        digest=task.digest,
+        to=to,
+        hops=task.hops,
+        width=width,
+        height=height,
     )
     try:
         for _ in range(task.hops):

@@ -169,4 +169,5 @@ def _finish(
     values = restore(answer, target, guide, source)
     body = render.map_body(values, answer, target, options.format, upload.facts)
     headers = {f"X-{k.replace('_', '-').title()}": f"{v:g}" for k, v in upload.facts.items()}
+    headers["X-Digest"] = card.digest
     return Response(body, headers=headers, media_type=render.MAP_MEDIA_TYPES[options.format])

@@ -15,7 +15,7 @@ from hopmix.app.settings import usable_cores
 from hopmix.models import folder
 from hopmix.models.ganhopper import Hopper, hybridness
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.training.ganhopper import HopperRecipe
+from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.recipe import load_recipe
 from hopmix.worker.engine import Engine
 from hopmix.worker.protocol import Hops
@@ -33,9 +33,9 @@ def plain_chain(model, pixels, device):
             to_bytes(image).cpu(), hybridness(model.hybrid(image), 1).item()
 
 
-def engine_chain(engine, name, pixels):
-    task = Hops(model=name, digest="", size=pixels.shape[1::-1], target=1, hops=HOPS)
-    chain = Chain("", task, {"image": pixels})
+def engine_chain(engine, step, pixels):
+    task = Hops(model="", digest="", size=pixels.shape[1::-1], target=1, hops=HOPS)
+    chain = Chain("", task, {"image": pixels}, step)
     for _ in range(HOPS):
         (frame,) = engine.step([chain])
     assert frame.hop == HOPS
@@ -54,7 +54,8 @@ def main():
     cores = usable_cores()
     paper = Hopper(load_recipe(HopperRecipe, "ganhopper-paper").card())
     models = {"paper": paper.eval(), "cat2dog": folder.load(folder.SHIPPED / "cat2dog")}
-    engine = Engine(copy.deepcopy(models), "auto", "auto", cores)
+    engine = Engine("auto", "auto", cores)
+    steps = {name: engine.load(copy.deepcopy(model)) for name, model in models.items()}
     print(f"{engine.device}, {engine.precision}, {cores} cores, torch {torch.__version__}\n")
     print("| generator | size | plain ms | hopmix ms | ratio (range) |\n" + "| --- " * 5 + "|")
     for name, size in [("paper", 128), ("paper", 256), ("cat2dog", 128), ("cat2dog", 512)]:
@@ -62,7 +63,7 @@ def main():
         rounds = [
             (
                 ms_a_hop(cores, plain_chain, model, pixels, engine.device),
-                ms_a_hop(1, engine_chain, engine, name, pixels),
+                ms_a_hop(1, engine_chain, engine, steps[name], pixels),
             )
             for _ in range(ROUNDS)
         ]

@@ -1,4 +1,4 @@
-"""`hopmix evaluate indoor`, but through the HTTP API: python -m benchmarks.indoor DATA [HOLES...]"""
+"""`hopmix evaluate indoor` through the HTTP API: python -m benchmarks.indoor DATA [HOLES...]"""
 
 import sys
 from functools import partial

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -13,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from hopmix.models.deep import Window
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import Schema
 
@@ -47,7 +47,9 @@ class ResNetSpec(Schema):
 
     type: Literal["resnet"] = "resnet"
     width: PositiveInt
-    blocks: NonNegativeInt
+    blocks: int = Field(ge=0, le=256)
+    cyclegan: bool = False
+    """CycleGAN's variant, whose last convolution has a bias."""
 
 
 class UNetSpec(Schema):
@@ -56,7 +58,7 @@ class UNetSpec(Schema):
     type: Literal["unet"] = "unet"
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
     """Channels at full size and at each of four halvings."""
-    blocks: NonNegativeInt
+    blocks: int = Field(ge=0, le=256)
     reach: float = Field(gt=0, le=1)
     """The largest share of the way to black or white that one hop may move a pixel."""
 
@@ -78,6 +80,17 @@ class HopperCard(BaseCard):
     hops: int = Field(ge=1, le=MAX_HOPS)
     generator: GeneratorSpec
     hybrid: PatchSpec | None = None
+    reversible: bool = True
+    """False for a model that only moves toward its second domain."""
+    native: bool = False
+    """Whether it learnt from crops at their own scale, so that images are not to be resized."""
+    windows: tuple[Window | None, Window | None] = (None, None)
+    """For each domain, the values of a deep image that stand for black and white."""
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        """The domains that it can move toward."""
+        return (0, 1) if self.reversible else (1,)
 
     @field_validator("domains")
     @classmethod

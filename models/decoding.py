@@ -18,7 +18,7 @@ PHOTO_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
 NPY_MAGIC = b"\x93NUMPY"
 
 _TIFF_MAGIC = tuple(TiffImagePlugin.PREFIXES)
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM", *_TIFF_MAGIC)
+_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *_TIFF_MAGIC)
 _IMAGE_BRANDS = (b"WEBP", b"avif", b"avis", b"heic", b"heix", b"mif1")
 _STRANGERS = {
     (b"{", b"["): "JSON (send the file's own bytes, not base64 or a URL)",
@@ -54,6 +54,11 @@ def first_bytes(file: IO[bytes]) -> bytes:
     head = file.read(64)
     file.seek(0)
     return head
+
+
+def looks_like_photo(head: bytes) -> bool:
+    bitmap = head.startswith(b"BM") and b"\0" in head  # and not a note that begins "BMI"
+    return bitmap or head.startswith(_IMAGE_MAGIC) or head[8:12] in _IMAGE_BRANDS
 
 
 @contextmanager
@@ -116,7 +121,7 @@ def _refusal(file: IO[bytes], accepted: str) -> InputError:
             f"the TIFF has {layout}, which cannot be read as one picture: "
             "save the grey or RGB bands that you mean, in 8 or 16 bits"
         )
-    if head.startswith(_IMAGE_MAGIC) or head[8:12] in _IMAGE_BRANDS:
+    if looks_like_photo(head):
         return InputError("the image is truncated or damaged in its header: save it again")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     seen = next((name for magic, name in _STRANGERS.items() if text.startswith(magic)), None)

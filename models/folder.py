@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import safetensors.torch
+import torch
 from pydantic import ValidationError
 from torch import nn
 
@@ -37,11 +38,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial.replace(path)
 
 
-def save(folder: Path, card: Card, network: nn.Module) -> None:
-    """Write `network` in fp16 under `card`, in place of any model that `folder` holds."""
+def save(folder: Path, card: Card, network: nn.Module, half: bool = True) -> None:
+    """Write `network`, in fp16 if `half`, in place of any model that `folder` holds."""
     weights = safetensors.torch.save(
         {
-            name: (tensor.half() if tensor.is_floating_point() else tensor).cpu().contiguous()
+            name: (tensor.half() if half and tensor.is_floating_point() else tensor)
+            .cpu()
+            .contiguous()
             for name, tensor in network.state_dict().items()
         }
     )
@@ -80,12 +83,13 @@ def load(folder: Path) -> Model:
         raise InputError(f"{folder} lacks its weights: {error}") from error
     if _digest(weights) != card.digest:
         raise InputError(f"{path} is damaged or incomplete: copy the model folder again")
-    model = Hopper(card) if isinstance(card, HopperCard) else MixMatch(card)
     try:
-        model.load_state_dict(safetensors.torch.load(weights))
-    except RuntimeError as error:
+        with torch.device("meta"):  # nothing is allocated on the word of a card alone
+            model = Hopper(card) if isinstance(card, HopperCard) else MixMatch(card)
+        model.load_state_dict(safetensors.torch.load(weights), assign=True)
+    except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} does not fit the architecture in its card") from error
-    return model.eval().requires_grad_(False)
+    return model.float().eval().requires_grad_(False)
 
 
 def locate(model: str) -> Path:

@@ -26,8 +26,8 @@ class ResNetGenerator(nn.Sequential):
     """c7s1-w, d2w, d4w, R4w × blocks, u2w, uw, c7s1-3, tanh."""
 
     def __init__(self, spec: ResNetSpec) -> None:
-        def reflected(a: int, b: int, kernel: int) -> nn.Conv2d:
-            return nn.Conv2d(a, b, kernel, padding=kernel // 2, padding_mode="reflect", bias=False)
+        def reflected(a: int, b: int, kernel: int, bias: bool = False) -> nn.Conv2d:
+            return nn.Conv2d(a, b, kernel, padding=kernel // 2, padding_mode="reflect", bias=bias)
 
         def unit(conv: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
             return nn.Sequential(conv, instance_norm(conv.out_channels), nn.ReLU())
@@ -43,7 +43,7 @@ class ResNetGenerator(nn.Sequential):
             *(block(4 * w) for _ in range(spec.blocks)),
             unit(nn.ConvTranspose2d(4 * w, 2 * w, 3, 2, 1, output_padding=1, bias=False)),
             unit(nn.ConvTranspose2d(2 * w, w, 3, 2, 1, output_padding=1, bias=False)),
-            reflected(w, 3, 7),
+            reflected(w, 3, 7, bias=spec.cyclegan),
             nn.Tanh(),
         )
         for conv in self.modules():
@@ -142,16 +142,19 @@ def hybridness(scores: Tensor, target: int) -> Tensor:
     return toward_b if target else 1 - toward_b
 
 
+def _generator(spec: ResNetSpec | UNetSpec) -> nn.Module:
+    return ResNetGenerator(spec) if isinstance(spec, ResNetSpec) else UNetGenerator(spec)
+
+
 class Hopper(nn.Module):
     """What a GANHopper model folder holds. `generators[i]` moves images toward domain `i`."""
 
     def __init__(self, card: HopperCard) -> None:
         super().__init__()
         self.card = card
-        spec = card.generator
         self.generators = nn.ModuleList(
-            ResNetGenerator(spec) if isinstance(spec, ResNetSpec) else UNetGenerator(spec)
-            for _ in card.domains
+            _generator(card.generator) if domain in card.targets else nn.Module()
+            for domain in (0, 1)
         )
         self.hybrid = PatchDiscriminator(card.hybrid) if card.hybrid else None
 
@@ -161,3 +164,15 @@ class Hopper(nn.Module):
         for _ in range(hops):
             frames.append(self.generators[target](frames[-1]))
         return frames
+
+
+class Hop(nn.Module):
+    """One hop toward `target`: its frames and, if the model can tell, their hybridness."""
+
+    def __init__(self, model: Hopper, target: int) -> None:
+        super().__init__()
+        self.generator, self.hybrid, self.target = model.generators[target], model.hybrid, target
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        after = self.generator(image)
+        return (after, hybridness(self.hybrid(after), self.target)) if self.hybrid else (after,)

@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Literal
 
-import numpy as np
-from PIL import Image, ImageCms, TiffImagePlugin
+from PIL import Image, ImageCms
 
 from hopmix.models.decoding import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened, turn_of, upright
-from hopmix.models.errors import InputError
+from hopmix.models.deep import Window, deep_values, is_deep_grey, raw_mode, to_eight_bits
 
 Size = tuple[int, int]
 """Width, then height."""
@@ -47,18 +46,22 @@ def with_short_side(size: Size, short: int) -> Size:
 
 
 def read_photo(
-    file: IO[bytes], fit: Callable[[Size], Size] = lambda size: size, max_pixels: int = MAX_PIXELS
+    file: IO[bytes],
+    fit: Callable[[Size], Size] = lambda size: size,
+    max_pixels: int = MAX_PIXELS,
+    window: Window | None = None,
 ) -> Photo:
     """The photo at the size that `fit` makes of its own, or its first frame if it has several.
 
     `fit` is asked before any pixel is decoded, so it can refuse cheaply by raising InputError.
+    `window` applies to files of more than 8 bits a channel.
     """
     with opened(file, max_pixels, PHOTO_FORMATS, PHOTO_NAMES) as source:
         stored, least = source.size, MARGIN * max(1, min(fit(source.size)))
         rough = with_short_side(stored, least) if min(stored) >= 2 * least else stored
         # Only for JPEG, whose decoder scales; HEIC would answer with its embedded thumbnail.
         draft = source.draft(None, rough) if source.format in ("JPEG", "MPO") else None
-        image = _eight_bit(source)
+        image = _eight_bit(source, file, window)
         turn, profile = turn_of(source), source.info.get("icc_profile")
         if rough != stored:
             image = image.resize(rough, Image.Resampling.BOX, draft[1] if draft else None)
@@ -82,44 +85,23 @@ def encode(image: Image.Image, encoding: Encoding = "png") -> bytes:
     return file.getvalue()
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _eight_bit(image: Image.Image, file: IO[bytes], window: Window | None) -> Image.Image:
     """Decode to L, LA, RGB, RGBA or CMYK."""
-    key = image.info.get("transparency")
-    raw_mode = image.tile[0].args if image.format == "PNG" else None  # type: ignore[attr-defined]
+    # Without a window, the high bytes that Pillow keeps of 16-bit colour are all that is needed.
+    if (window or is_deep_grey(image)) and (values := deep_values(image, file)) is not None:
+        return to_eight_bits(image, values, window)
+    key, stored = image.info.get("transparency"), raw_mode(image)
     image.load()
-    if image.mode.startswith("I") or image.mode == "F":
-        return _scaled(image, key)
     # Pillow brings these PNGs' pixels to 8 bits, but not the colour that means transparent.
-    if isinstance(key, int) and raw_mode in ("L;2", "L;4"):
-        image.info["transparency"] = key * (85 if raw_mode == "L;2" else 17)
-    elif isinstance(key, tuple) and raw_mode == "RGB;16B":
+    if isinstance(key, int) and stored in ("L;2", "L;4"):
+        image.info["transparency"] = key * (85 if stored == "L;2" else 17)
+    elif isinstance(key, tuple) and stored == "RGB;16B":
         image.info["transparency"] = tuple(value >> 8 for value in key)
     if image.mode in ("1", "L", "LA"):
         mode = "LA" if image.has_transparency_data else "L"
     else:
         mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode in (mode, "CMYK") else image.convert(mode)
-
-
-def _scaled(image: Image.Image, key: object) -> Image.Image:
-    """Deep grey, with the whole range of its type mapped to 0–255."""
-    values = np.asarray(image)
-    tags = getattr(image, "tag_v2", {})
-    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-    white = 1 if image.mode == "F" else 2 ** min(bits, 16) - 1
-    if not (values.min() >= 0 and values.max() <= white):
-        raise InputError(
-            f"the image holds {bits}-bit values from {values.min():g} to {values.max():g}, outside "
-            f"0 to {white}, so its black and white are unknown: save it in 8 or 16 unsigned bits"
-        )
-    levels = values * np.float32(255 / white)
-    grey = np.rint(levels, out=levels).astype(np.uint8)
-    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # white is zero
-        grey = 255 - grey
-    result = Image.fromarray(grey)
-    if key is not None:
-        result.putalpha(Image.fromarray(values != key).convert("L"))
-    return result
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

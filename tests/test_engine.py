@@ -3,12 +3,12 @@ import pytest
 import torch
 from PIL import Image
 
+from hopmix.models import folder
 from hopmix.models.errors import InputError
 from hopmix.models.mixmatch import translate
 from hopmix.models.resample import resize_map
 from hopmix.models.signals import to_answer
 from hopmix.models.tensors import from_bytes, pick_device, to_bytes
-from hopmix.worker.catalog import load_catalog
 from hopmix.worker.engine import Engine
 from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
 from hopmix.worker.scheduler import Chain
@@ -16,7 +16,7 @@ from tests import toys
 from tests.serving import psnr
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-CATALOG = load_catalog(None)
+CATALOG = {name: folder.load(folder.SHIPPED / name) for name in ("cat2dog", "indoor")}
 
 
 @pytest.fixture(
@@ -30,12 +30,14 @@ CATALOG = load_catalog(None)
     ids="-".join,
 )
 def engine(request):
-    return Engine(load_catalog(None), *request.param, threads=1)
+    engine = Engine(*request.param, threads=1)
+    engine.loaded = {name: engine.load(folder.load(folder.SHIPPED / name)) for name in CATALOG}
+    return engine
 
 
-def hops(image, target=1):
+def hops(engine, image, target=1):
     task = Hops(model="cat2dog", digest="", size=image.size, target=target, hops=4)
-    return Chain("id", task, {"image": np.asarray(image)})
+    return Chain("id", task, {"image": np.asarray(image)}, engine.loaded["cat2dog"])
 
 
 def cat(size=(160, 128)):
@@ -45,7 +47,7 @@ def cat(size=(160, 128)):
 
 @pytest.mark.parametrize("target", [0, 1])
 def test_fourth_frames_match_plain_fp32_pytorch(engine, target):
-    chain = hops(cat(), target)
+    chain = hops(engine, cat(), target)
     frames = [engine.step([chain])[0] for _ in range(4)]
     plain = CATALOG["cat2dog"].chain(
         from_bytes(torch.tensor(chain.inputs["image"])[None]), target, 4
@@ -57,7 +59,11 @@ def test_fourth_frames_match_plain_fp32_pytorch(engine, target):
 
 
 def test_company_changes_no_frame(engine):
-    alone, joined, early = hops(cat((150, 128))), hops(cat((150, 128))), hops(toys.photo(160, 128))
+    alone, joined, early = (
+        hops(engine, cat((150, 128))),
+        hops(engine, cat((150, 128))),
+        hops(engine, toys.photo(160, 128)),
+    )
     engine.step([early])
     for _ in range(4):
         expected, (_, frame) = engine.step([alone])[0], engine.step([early, joined])
@@ -67,7 +73,7 @@ def test_company_changes_no_frame(engine):
 
 @pytest.mark.parametrize("fault", ["not finite", "wrong shape"])
 def test_a_failing_chain_fails_alone(engine, fault):
-    batch = [hops(cat()) for _ in range(3)]
+    batch = [hops(engine, cat()) for _ in range(3)]
     engine.step(batch)
     batch[1].state = batch[1].state * torch.nan if fault == "not finite" else batch[1].state[:, :2]
     results = engine.step(batch)
@@ -89,7 +95,7 @@ def test_batched_predictions_match_plain_fp32_pytorch(engine, source, target):
             model="indoor", digest="", size=model.card.size, source=source, target=target,
             tangents=model.card.tangents((256, 192), fov),
         )  # fmt: skip
-        batch.append(Chain("id", task, {"image": small}))
+        batch.append(Chain("id", task, {"image": small}, engine.loaded["indoor"]))
     for chain, frame in zip(batch, engine.step(batch), strict=True):
         maps, tangents = (
             torch.tensor(chain.inputs["image"])[None],

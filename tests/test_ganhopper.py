@@ -7,11 +7,13 @@ import transformers
 from hopmix.app.cli import main
 from hopmix.models import folder
 from hopmix.models.ganhopper import Hopper, PatchDiscriminator, hybridness
-from hopmix.training.augment import centre_view, stack
 from hopmix.training.critics import Pool
-from hopmix.training.data import load_domains
-from hopmix.training.ganhopper import HopperRecipe, HopperTrainer
+from hopmix.training.data import domain_folders
+from hopmix.training.domains import Framing, load_domains
+from hopmix.training.ganhopper import HopperTrainer
+from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.recipe import load_recipe
+from hopmix.training.shelf import Shelf
 from tests import toys
 
 CPU = torch.device("cpu")
@@ -26,7 +28,7 @@ def domains(tmp_path_factory):
 def trained(domains, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
     command = ["train", "ganhopper", str(domains), "--out", str(out), "--names", "cat", "dog"]
-    assert main([*command, "--steps", "60", *toys.set_flags(toys.TINY_HOPPER)]) == 0
+    assert main([*command, "--steps=60", "--reviews=2", *toys.set_flags(toys.TINY_HOPPER)]) == 0
     return out
 
 
@@ -55,8 +57,9 @@ def test_the_paper_preset_has_the_published_shape():
 @pytest.mark.parametrize("target", [0, 1])
 def test_a_short_run_moves_hybridness_and_colour_toward_the_target(domains, trained, target):
     model = folder.load(trained)
-    photos = load_domains(domains, "test", 32)[1 - target].values()
-    chain = model.chain(stack(centre_view(photo, 32) for photo in photos), target, 4)
+    framing = Framing(32, native=False)
+    photos = load_domains(domain_folders(domains, "test"), framing, Shelf())[1 - target].photos
+    chain = model.chain(framing.fixed_views(photos), target, 4)
     readings = [hybridness(model.hybrid(frame), target).mean().item() for frame in chain]
     assert readings == sorted(readings)
     assert readings[0] < 0.3 < 0.6 < readings[-1]
@@ -69,7 +72,10 @@ def test_every_network_is_updated_after_every_hop(domains, resnet, preset):
     settings = ["size=32", "batch=2", "hops=3", "critic.width=4", "hybrid={width=4,halvings=2}"]
     settings.append("generator.width=4" if preset == "paper" else f'backbone="{resnet}"')
     trainer = HopperTrainer(
-        load_recipe(HopperRecipe, f"ganhopper-{preset}", None, settings), domains, CPU
+        load_recipe(HopperRecipe, f"ganhopper-{preset}", None, settings),
+        domain_folders(domains, "train"),
+        CPU,
+        domains,
     )
     trainer.step(0.5)
     for optimizer in (trainer.generator_optimizer, trainer.discriminator_optimizer):

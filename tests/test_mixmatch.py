@@ -22,6 +22,7 @@ from hopmix.training.recipe import load_recipe
 from hopmix.training.routes import MixMatchRecipe, plan
 from hopmix.training.scenes import load_dataset
 from hopmix.training.scores import Tally
+from hopmix.training.shelf import Shelf
 from tests import toys
 
 CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ def rooms(tmp_path):
 
 
 def train_and_evaluate(data, out, steps, *settings):
-    flags = toys.set_flags([*toys.TINY_MIXMATCH, *settings])
+    flags = ["--reviews=1", *toys.set_flags([*toys.TINY_MIXMATCH, *settings])]
     assert (
         main(["train", "mixmatch", str(data), "--out", str(out), f"--steps={steps}", *flags]) == 0
     )
@@ -61,7 +62,7 @@ def test_a_teacher_labels_the_missing_modality_once(rooms, tmp_path):
     trainer = MixMatchTrainer(recipe, rooms, CPU, tmp_path)
     scene, lesson = trainer.held_out["depth"][0]
     truth = toys.room([1, int(scene.name)], 48, 32)["seg"]
-    assert (lesson["seg"].argmax(0).numpy() == truth).mean() > 0.8
+    assert (lesson["seg"].argmax(0) == truth).mean() > 0.8
     assert {"guidance", "to_seg", "to_depth", "to_rgb", "gan", "latent"} <= set(trainer.step(0))
 
 
@@ -117,17 +118,17 @@ def test_unmatched_and_unreadable_files_are_all_named(rooms):
     Image.new("L", (96, 64), 9).save(rooms / "rgb-seg/seg/3.png")
     Image.new("RGB", (64, 64)).save(rooms / "rgb-depth/rgb/4.png")
     with pytest.raises(InputError) as caught:
-        load_dataset(rooms, KNOWN, (96, 64))
+        load_dataset(rooms, KNOWN, (96, 64), Shelf())
     for words in ("1.png: no file in", "2.png: the file is empty", "class ids 9", "4.png (64×64)"):
         assert words in str(caught.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_class_list_from_a_windows_editor_reads_like_a_clean_one(rooms, encoding):
-    clean = load_dataset(rooms, KNOWN, (96, 64)).modalities
+    clean = load_dataset(rooms, KNOWN, (96, 64), Shelf()).modalities
     text = json.dumps(toys.CLASSES, indent=1).replace("\n", "\r\n")
     (rooms / "classes.json").write_bytes(text.encode(encoding))
-    assert load_dataset(rooms, KNOWN, (96, 64)).modalities == clean
+    assert load_dataset(rooms, KNOWN, (96, 64), Shelf()).modalities == clean
     assert (clean["seg"].classes, clean["seg"].ignore) == (tuple(toys.CLASSES), 0)
 
 
@@ -168,3 +169,21 @@ def test_scores_by_hand():
     tally = Tally(Metric())
     tally.add(np.array([1.2, 1, 9]), np.array([1, 2, 0]))
     assert tally.scores() == pytest.approx({"delta1": 0.5, "rmse": math.sqrt(1.04 / 2)})
+
+
+def test_a_users_own_ignored_id_unit_and_camera_when_fine_tuning(rooms, tmp_path):
+    for path in rooms.glob("*/seg/*"):
+        with Image.open(path) as image:
+            ids = np.asarray(image) - 1
+        ids[:4] = 99
+        Image.fromarray(ids).save(path)
+    (rooms / "classes.json").write_text(json.dumps(toys.CLASSES[1:]))
+    flags = ["--ignore=99", "--units-per-meter=500", "--fov=87", "--from=indoor", "--steps=1"]
+    flags += toys.set_flags(["teacher=false", "rate=1e-9"])
+    assert main(["train", "mixmatch", str(rooms), "--out", str(tmp_path / "out"), *flags]) == 0
+    tuned, indoor = folder.load(tmp_path / "out"), folder.load(folder.SHIPPED / "indoor")
+    seg, depth = tuned.card.modalities["seg"], tuned.card.modalities["depth"]
+    assert (seg.classes[0], seg.ignore, tuned.card.fov) == ("wall", 99, 87)
+    assert 8 < depth.span[1] <= 10
+    kernels = (model.encoder("depth").context.fine[0].weight for model in (tuned, indoor))
+    torch.testing.assert_close(*kernels, rtol=0, atol=1e-6)

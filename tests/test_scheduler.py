@@ -9,7 +9,7 @@ ONE = 128 * 128
 
 def chain(hops=4, size=(128, 128), target=1, hop=0, alone=False):
     task = Hops(model="m", digest="", size=size, target=target, hops=hops)
-    return Chain("id", task, {}, alone, hop)
+    return Chain("id", task, {}, None, alone, hop)
 
 
 def scheduler_of(batch_pixels, *chains):

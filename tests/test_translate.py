@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from hopmix.models import folder
 from tests import toys
 from tests.serving import frames, opened, psnr, saved, translate
 
@@ -16,7 +17,9 @@ def test_the_printed_curl_line_streams_a_cat_toward_a_dog(server):
     line = server.printed(r"(curl .*)\n")
     output = subprocess.check_output(f"{line} -sS --noproxy '*'", shell=True)
     start, *hops, done = map(json.loads, output.splitlines())
+    digest = folder.read_card(folder.SHIPPED / "cat2dog").digest
     assert start | {"job": ""} == {
+        "digest": digest,
         "event": "start",
         "job": "",
         "model": "cat2dog",
@@ -102,7 +105,7 @@ def test_models_lists_cards_and_a_damaged_folder_is_only_reported(server):
     cards = {card["name"]: card for card in server.http.get("/models").json()}
     assert set(cards) == {"cat2dog", "indoor", "toy", "slow", "broken"}
     assert cards["cat2dog"]["domains"] == ["cat", "dog"]
-    assert "Not serving damaged" in server.output()
+    assert "damaged is broken, and is not served" in server.output()
 
 
 def test_health_and_metrics(http, cat):

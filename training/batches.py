@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.card import MixMatchCard
+from hopmix.models.images import Size
 from hopmix.models.modalities import Categorical, Metric
 from hopmix.models.resample import resize_map
 from hopmix.models.signals import to_features, to_signal
@@ -17,8 +18,10 @@ from hopmix.training.camera import Shake, View, recoloured, with_holes
 from hopmix.training.scenes import Scene
 from hopmix.training.teacher import GUIDE, Lesson
 
-OVERSAMPLING = 2
-"""Scenes are kept at this many times the working size, so that zoomed views stay sharp."""
+
+def kept_size(size: Size) -> Size:
+    """Scenes are kept at twice the working size, so that zoomed views stay sharp."""
+    return 2 * size[0], 2 * size[1]
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,10 @@ class Sampler:
     def _signal(self, name: str, drawn: Sequence[tuple[Scene, Lesson]], view: View) -> Tensor:
         card = self.card
         if name in drawn[0][1]:
-            taught = torch.stack([lesson[name] for _, lesson in drawn]).to(self.device).float()
+            taught = torch.from_numpy(np.stack([lesson[name] for _, lesson in drawn]))
             step = card.coder.latent_stride if name == GUIDE else 1
-            return view.of_signal(taught, card.modalities.get(name), step)
-        modality, size = (
-            card.modalities[name],
-            (OVERSAMPLING * card.size[0], OVERSAMPLING * card.size[1]),
-        )
+            return view.of_signal(taught.to(self.device).float(), card.modalities.get(name), step)
+        modality, size = card.modalities[name], kept_size(card.size)
         maps = np.stack([resize_map(scene.maps[name], modality, size) for scene, _ in drawn])
         return view.of_maps(torch.from_numpy(maps).to(self.device), modality)
 

@@ -37,11 +37,11 @@ class Viewer(nn.Module):
                     layer.normalization = nn.Identity()
             self.resnet.requires_grad_(False)
 
-    def forward(self, images: Tensor) -> Views:
+    def forward(self, images: Tensor, jitter: int = JITTER) -> Views:
         if not self.resnet:
             return [images]
         # A random shift keeps a generator from fooling the backbone with a pattern on its stride.
-        x, y = (random.randint(-JITTER, JITTER) for _ in "xy")
+        x, y = (random.randint(-jitter, jitter) if jitter else 0 for _ in "xy")
         shifted = F.pad(imagenet_input(images), (x, -x, y, -y))
         views, features = [images], self.resnet.embedder(shifted)
         for stage in self.resnet.encoder.stages:

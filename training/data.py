@@ -6,32 +6,41 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, TypeVar
 
-from PIL import Image
 from tqdm import tqdm
 
+from hopmix.models.decoding import first_bytes, looks_like_photo
 from hopmix.models.errors import InputError
-from hopmix.models.images import read_photo, with_short_side
 
 T = TypeVar("T")
 
 VALIDATION_SHARE = 0.1
-STRAY_SUFFIXES = {
-    ".csv", ".db", ".ini", ".json", ".log", ".md", ".py", ".toml", ".txt", ".xml", ".xmp", ".zip"
+SUFFIXES = {
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".npy", ".pgm", ".png",
+    ".tif", ".tiff", ".webp",
 }  # fmt: skip
 
 
 def list_files(folder: Path) -> list[Path]:
-    """Every file under `folder`, but for hidden ones and the notes that lie beside images."""
+    """The files under `folder` that are images by name or by content. Hidden ones are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and path.suffix.lower() not in STRAY_SUFFIXES
-        and path.name not in ("LICENSE", "README")
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    found, visited = [], set()
+    for root, subfolders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(root).resolve())  # a link may lead back up
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if name[0] != "." and Path(root, name).resolve() not in visited
+        )
+        found += [Path(root, name) for name in names if name[0] != "."]
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES or _holds_image(path))
+
+
+def _holds_image(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return looks_like_photo(first_bytes(file))
 
 
 def read_all(paths: Sequence[Path], read: Callable[[IO[bytes]], T], problems: list[str]) -> list[T]:
@@ -65,25 +74,8 @@ def split(names: Sequence[str], share: float = VALIDATION_SHARE) -> tuple[list[i
     return order[held if share else 0 :], order[:held]
 
 
-def load_domains(data: Path, prefix: str, short_side: int) -> list[dict[str, Image.Image]]:
-    """The photos of `data/{prefix}A` and `B` by name, shrunk to `short_side` if larger."""
-
-    def read(file: IO[bytes]) -> Image.Image:
-        return read_photo(file, lambda size: with_short_side(size, min(short_side, *size))).image
-
-    problems: list[str] = []
-    domains = []
-    for folder in (data / f"{prefix}A", data / f"{prefix}B"):
-        paths = list_files(folder)
-        if len(paths) < 2:
-            problems.append(f"{folder}: it needs at least two images, and has {len(paths)}")
-        names = [path.relative_to(folder).as_posix() for path in paths]
-        domains.append(dict(zip(names, read_all(paths, read, problems), strict=False)))
-    require_none(problems)
-    return domains
-
-
-def hold_out(photos: dict[str, T]) -> tuple[list[T], list[T]]:
-    items = list(photos.values())
-    training, validation = split(list(photos))
-    return [items[i] for i in training], [items[i] for i in validation]
+def domain_folders(data: Path, prefix: str) -> tuple[Path, Path]:
+    folders = data / f"{prefix}A", data / f"{prefix}B"
+    if not all(folder.is_dir() for folder in folders):
+        raise InputError(f"{data} lacks {prefix}A/ and {prefix}B/: name the two domains' folders")
+    return folders

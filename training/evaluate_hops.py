@@ -1,32 +1,34 @@
 """How far a GANHopper model's frames get, hop by hop."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from hopmix.models.ganhopper import Hopper, hybridness
-from hopmix.training.augment import centre_view, stack
-from hopmix.training.data import hold_out, load_domains
+from hopmix.training.domains import Framing, load_domains
 from hopmix.training.grids import hop_grid
 from hopmix.training.judges import DomainJudge
 from hopmix.training.report import Report
+from hopmix.training.shelf import Shelf
 
 BATCH = 16
 GRID_ROWS = 10
 
 
 @torch.no_grad()
-def evaluate_hops(model: Hopper, data: Path, split: str, judge_name: str) -> Report:
-    """`split` is `test`, for testA/ and testB/, or `validation`, held out of trainA/ and B/."""
+def evaluate_hops(model: Hopper, folders: Sequence[Path], split: str, judge_name: str) -> Report:
+    """`split` is `test` for all the photos, or `validation` for those that training holds out."""
     card, device = model.card, next(model.parameters()).device
     judge = DomainJudge(card.domains, device, judge_name)
-    domains = load_domains(data, "test" if split == "test" else "train", 2 * card.size)
+    framing = Framing(card.size, card.native)
+    domains = load_domains(folders, framing, Shelf(), card.windows)
     scores: dict[str, dict[str, float]] = {}
     shown = []
-    for source, named in enumerate(domains):
+    for source, domain in enumerate(domains[: 1 + card.reversible]):
         target = 1 - source
-        photos = named.values() if split == "test" else hold_out(named)[1]
-        images = stack(centre_view(photo, card.size) for photo in photos).to(device)
+        photos = domain.photos if split == "test" else domain.split()[1]
+        images = framing.fixed_views(photos).to(device)
         chains = [model.chain(batch, target, card.hops) for batch in images.split(BATCH)]
         shown.append([frame[:GRID_ROWS] for frame in chains[0]])
         for hop, batches in enumerate(zip(*chains, strict=True)):

@@ -1,7 +1,7 @@
 """How well a mix and match model translates aligned test scenes, also through other cameras."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from hopmix.training.grids import map_grid
 from hopmix.training.report import Report
 from hopmix.training.scenes import load_scenes
 from hopmix.training.scores import Tally
+from hopmix.training.shelf import Shelf
 
 GRID_ROWS = 8
 NARROW = 2 / 3
@@ -44,7 +45,7 @@ def evaluate_maps(
     """Score `data/test/`. The `holes` of these depth files are laid over its depth in turn."""
     problems: list[str] = []
     masks = read_all(holes, lambda file: (read_depth(file)[0] == 0).astype(np.uint8), problems)
-    scenes = load_scenes(data / "test", card.modalities, None, problems)
+    scenes = load_scenes(data / "test", card.modalities, None, Shelf(), problems)
     require_none(problems)
     tallies: dict[str, Tally] = {}
     rows: list[list[tuple[str, Image.Image]]] = []
@@ -67,7 +68,9 @@ def evaluate_maps(
     return Report(scores, map_grid(rows))
 
 
-def _translations(card: MixMatchCard, predict: Predictor, maps: dict[str, Map]) -> Iterator[Trial]:
+def _translations(
+    card: MixMatchCard, predict: Predictor, maps: Mapping[str, Map]
+) -> Iterator[Trial]:
     anchor = card.anchor
     others = [name for name in maps if name != anchor]
     for source, target in zip(others, reversed(others), strict=True):
@@ -83,7 +86,7 @@ def _translations(card: MixMatchCard, predict: Predictor, maps: dict[str, Map]) 
 
 
 def _other_cameras(
-    card: MixMatchCard, predict: Predictor, maps: dict[str, Map], holes: Map | None
+    card: MixMatchCard, predict: Predictor, maps: Mapping[str, Map], holes: Map | None
 ) -> Iterator[Trial]:
     """Depth to classes again, as other sensors would have seen the scene."""
     kinds = {type(m): name for name, m in card.modalities.items() if name != card.anchor}

@@ -22,7 +22,7 @@ class KernelMuon(torch.optim.Muon):
 
     def step(self, closure: Any = None) -> Any:
         for kernel, matrix in self.pairs:
-            matrix.grad, kernel.grad = None if kernel.grad is None else _rows(kernel.grad), None
+            matrix.grad = None if kernel.grad is None else _rows(kernel.grad)
         return super().step(closure)
 
 

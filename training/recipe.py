@@ -21,14 +21,15 @@ def load_recipe(
     file: Path | None = None,
     settings: Iterable[str] = (),
     options: dict[str, Any] | None = None,
+    defaults: dict[str, Any] | None = None,
 ) -> RecipeT:
-    """`preset` names a file in recipes/; each setting is a line of TOML, as `weights.cycle=5`."""
-    values: dict[str, Any] = {}
-    for path in filter(None, [RECIPES / f"{preset}.toml", file]):
-        try:
-            _merge(values, tomllib.loads(path.read_text("utf-8-sig")))
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read the recipe {path} as UTF-8 TOML: {error}") from error
+    """In rising precedence: a `preset` in recipes/, `defaults`, a `file`, `settings` and `options`.
+
+    Each setting is a line of TOML, as `weights.cycle=5`.
+    """
+    values = _read(RECIPES / f"{preset}.toml")
+    _merge(values, defaults or {})
+    _merge(values, _read(file) if file else {})
     for setting in settings:
         try:
             _merge(values, tomllib.loads(setting))
@@ -40,6 +41,13 @@ def load_recipe(
         return schema.model_validate(values | (options or {}))
     except ValidationError as error:
         raise InputError(f"the recipe is not valid: {explain(error)}") from error
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the recipe {path} as UTF-8 TOML: {error}") from error
 
 
 def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchS
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.camera import Shake
+from hopmix.training.scenes import Dataset
 from hopmix.training.teacher import TeacherSpec
 
 Kinds = Annotated[str, Field(pattern="^(image|metric|categorical)-(image|metric|categorical)$")]
@@ -78,6 +79,18 @@ class MixMatchRecipe(Schema):
                 f"each side must be a multiple of {stride}, from {max(32, 2 * stride)}"
             )
         return self
+
+    def card(self, dataset: Dataset) -> MixMatchCard:
+        return MixMatchCard(
+            modalities=dataset.modalities,
+            anchor=dataset.anchor,
+            size=self.size,
+            aspect=dataset.aspect,
+            fov=self.fov,
+            alpha=self.alpha,
+            coder=self.coder,
+            snap=self.snap,
+        )
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from pydantic import ValidationError
+from tqdm import tqdm
 
 from hopmix.models.errors import InputError
 from hopmix.models.images import Size, read_photo
@@ -17,6 +18,7 @@ from hopmix.models.modalities import Categorical, Metric, Modality, default_colo
 from hopmix.models.resample import Map, picture_map, resize_map, same_shape, size_of
 from hopmix.models.schema import explain
 from hopmix.training.data import list_files, read_all, require_none
+from hopmix.training.shelf import Shelf
 
 UNLABELLED_NAMES = {"unlabelled", "unlabeled", "void", "ignore", "__ignore__"}
 
@@ -26,7 +28,7 @@ class Scene:
     """Aligned maps of one view, by modality."""
 
     name: str
-    maps: dict[str, Map]
+    maps: Mapping[str, Map]
     size: Size
     """Of its files."""
 
@@ -44,7 +46,7 @@ class Dataset:
         return float(np.median([width / height for width, height in sizes]))
 
 
-def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size) -> Dataset:
+def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size, shelf: Shelf) -> Dataset:
     """Read every file, shrunk to `largest`, or name all those that are unmatched or unreadable."""
     if not data.is_dir():
         raise InputError(f"{data} is not a folder")
@@ -70,7 +72,9 @@ def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size) -> Da
     modalities = {name: _with_classes(known[name], data) for name in (anchor, *others)}
     problems: list[str] = []
     scenes = {
-        other: load_scenes(folder, {n: modalities[n] for n in (anchor, other)}, largest, problems)
+        other: load_scenes(
+            folder, {n: modalities[n] for n in (anchor, other)}, largest, shelf, problems
+        )
         for other, folder in others.items()
     }
     require_none(problems)
@@ -79,7 +83,11 @@ def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size) -> Da
 
 
 def load_scenes(
-    folder: Path, modalities: Mapping[str, Modality], largest: Size | None, problems: list[str]
+    folder: Path,
+    modalities: Mapping[str, Modality],
+    largest: Size | None,
+    shelf: Shelf,
+    problems: list[str],
 ) -> list[Scene]:
     """The scenes under `folder`, whose files are matched by their path without its suffix."""
     files: dict[str, dict[str, Path]] = {}
@@ -92,11 +100,11 @@ def load_scenes(
     if len(files) < 2:
         problems.append(f"{folder}: it needs at least two scenes, and has {len(files)}")
     scenes = []
-    for stem, paths in files.items():
+    for stem, paths in tqdm(files.items(), "Reading", leave=False, delay=3):
         if missing := [f"{folder / name}/" for name in modalities if name not in paths]:
             problems.append(f"{next(iter(paths.values()))}: no file in {missing[0]} matches it")
         elif scene := _read_scene(stem, paths, modalities, largest, problems):
-            scenes.append(scene)
+            scenes.append(replace(scene, maps=shelf.put_all(scene.maps)))
     return scenes
 
 
@@ -121,9 +129,7 @@ def _read_scene(
         problems.append(f"{seen}: they differ in shape, so they cannot be aligned")
         return None
     kept = (min(width, largest[0]), min(height, largest[1])) if largest else size
-    return Scene(
-        stem, {n: np.array(resize_map(v, modalities[n], kept)) for n, v in maps.items()}, size
-    )
+    return Scene(stem, {n: resize_map(v, modalities[n], kept) for n, v in maps.items()}, size)
 
 
 def _read(modality: Modality, file: IO[bytes]) -> Map:
@@ -156,6 +162,7 @@ def _with_classes(modality: Modality, data: Path) -> Modality:
 def _with_span(modality: Modality, name: str, scenes: list[Scene]) -> Modality:
     if not isinstance(modality, Metric) or modality.span:
         return modality
-    maps = [scene.maps[name] for scene in scenes if name in scene.maps]
-    span = np.quantile(np.concatenate([values[values > 0][::61] for values in maps]), [0.01, 0.99])
+    having = [scene for scene in scenes if name in scene.maps]
+    maps = (scene.maps[name] for scene in having[:: 1 + len(having) // 1000])
+    span = np.quantile(np.concatenate([m[m > 0][::61].copy() for m in maps]), [0.01, 0.99])
     return modality.model_copy(update={"span": tuple(float(f"{end:.2g}") for end in span)})

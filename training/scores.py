@@ -49,3 +49,10 @@ class Tally:
         if isinstance(self.modality, Metric):
             return {"delta1": self.close / max(1, self.pixels), "rmse": rmse}
         return {"rmse": rmse}
+
+    def merit(self) -> float:
+        """The main score, on a scale of about 0 to 1 whatever the modality."""
+        scores = self.scores()
+        if "miou" in scores:
+            return scores["miou"] / 100
+        return scores.get("delta1", 1 - scores["rmse"] / 64)

@@ -7,9 +7,8 @@ other.
 
 import hashlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,23 +21,24 @@ from hopmix.models.folder import replacing
 from hopmix.models.images import Size
 from hopmix.models.mixmatch import unit
 from hopmix.models.modalities import Modality
-from hopmix.models.resample import joint_bilateral, resize_map, size_of
+from hopmix.models.resample import Map, joint_bilateral, resize_map, size_of
 from hopmix.models.schema import Schema
 from hopmix.models.signals import from_output, to_signal
 from hopmix.models.tensors import from_bytes
-from hopmix.training.loop import descend, mixed_precision, seed_everything, set_rate
 from hopmix.training.objective import Objective
 from hopmix.training.pretrained import imagenet_input, load_pretrained
 from hopmix.training.scenes import Dataset, Scene
+from hopmix.training.shelf import Shelf, Shelved
+from hopmix.training.trainer import mixed_precision, seed_everything, set_rate
 
 GUIDE = "_guide"
 GUIDE_CHANNELS = 48
 HEAD_WIDTH = 128
 BATCH = 8
 MOST_EXAMPLES = 1000
-"""A head learns from no more scenes than this, since their features are held in memory."""
+"""A head learns from no more scenes than this: their features take 2 MB of disk each."""
 
-Lesson = dict[str, Tensor]
+Lesson = Mapping[str, Map]
 """A scene's taught signals, C×h×w in fp16: the missing modality, and under GUIDE, features."""
 
 
@@ -65,18 +65,21 @@ class Head(nn.Module):
 
 
 class Teacher:
-    def __init__(self, spec: TeacherSpec, dataset: Dataset, device: torch.device) -> None:
+    def __init__(
+        self, spec: TeacherSpec, dataset: Dataset, device: torch.device, shelf: Shelf
+    ) -> None:
         self.spec, self.dataset, self.device = spec, dataset, device
         self.backbone = load_pretrained("AutoModel", spec.model).to(device)
         patch = self.backbone.config.patch_size
         self.grid = max(1, round(spec.patches / dataset.aspect)), spec.patches
         self.pixels = self.grid[0] * patch, self.grid[1] * patch
-        self.seen: dict[int, Tensor] = {}
+        self.shelf = shelf
+        self.seen: dict[int, Shelved] = {}
 
     def features(self, scene: Scene) -> Tensor:
         """2×C×h×w: of the photo, and of its mirror image."""
         if id(scene) in self.seen:
-            return self.seen[id(scene)]
+            return torch.from_numpy(self.seen[id(scene)].read())
         photo = from_bytes(torch.from_numpy(scene.maps[self.dataset.anchor])[None]).to(self.device)
         photo = F.interpolate(photo, self.pixels, mode="bicubic", antialias=True)
         with torch.no_grad(), mixed_precision(self.device):
@@ -88,23 +91,28 @@ class Teacher:
 
     def learn(self, name: str, scenes: Sequence[Scene]) -> Head:
         modality = self.dataset.modalities[name]
-        examples = []
         for scene in tqdm(scenes, f"Teacher: photos with {name}", leave=False):
-            features = self.seen[id(scene)] = self.features(scene)
+            self.seen[id(scene)] = self.shelf.put(self.features(scene).numpy())
+
+        def example(scene: Scene) -> tuple[Tensor, Tensor]:
             values = resize_map(scene.maps[name], modality, (4 * self.grid[1], 4 * self.grid[0]))
-            examples.append((features, torch.tensor(values)))
+            return self.features(scene), torch.tensor(values)
+
         objective = Objective(name, modality, scenes, balance=0.25, log_depth=True).to(self.device)
-        head = Head(examples[0][0].shape[1], modality.channels).to(self.device)
+        head = Head(self.features(scenes[0]).shape[1], modality.channels).to(self.device)
         optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
-        steps = max(1, self.spec.epochs * len(examples) // BATCH)
+        steps = max(1, self.spec.epochs * len(scenes) // BATCH)
         for step in tqdm(range(steps), f"Teacher: learning {name}", leave=False):
             set_rate(optimizer, 2e-3, step / steps, flat=0.2)
-            features, maps = map(torch.stack, zip(*random.choices(examples, k=BATCH), strict=True))
+            examples = map(example, random.choices(scenes, k=BATCH))
+            features, maps = map(torch.stack, zip(*examples, strict=True))
             target = to_signal(maps.to(self.device), modality)
             with mixed_precision(self.device):
                 output = head(features[:, step % 2].to(self.device).float())
             output = F.interpolate(output.float(), scale_factor=2.0, mode="bilinear")
-            descend([objective(output, target.flip(3) if step % 2 else target)], optimizer)
+            objective(output, target.flip(3) if step % 2 else target).backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return head.eval()
 
     @torch.no_grad()
@@ -113,28 +121,24 @@ class Teacher:
         plain, mirrored = head(features.to(self.device).float()).split(1)
         return from_output((plain + mirrored.flip(3)) / 2, modality).cpu()
 
-    def teach(self, training: dict[str, list[Scene]], size: Size) -> dict[str, list[Lesson]]:
-        """A lesson for every scene of the dataset, from heads that saw `training` alone."""
+    def teach(self, training: dict[str, list[Scene]], size: Size) -> Iterator[Tensor]:
+        """For each scene in turn, its missing signal and its guide. Heads see `training` alone."""
         heads = {n: self.learn(n, scenes[:MOST_EXAMPLES]) for n, scenes in training.items()}
-        sample = torch.cat([f[0].flatten(1)[:, ::17].T for f in self.seen.values()]).float()
-        mean = sample.mean(0)
+        patches = (torch.from_numpy(f.read()[0]).flatten(1).T for f in self.seen.values())
+        sample = torch.cat([every[::17].float() for every in patches])
+        mean, modalities = sample.mean(0).view(-1, 1, 1), self.dataset.modalities
         axes = torch.linalg.eigh(torch.cov(sample.T)).eigenvectors[:, -GUIDE_CHANNELS:]
-        lessons: dict[str, list[Lesson]] = {}
         for has, lacks in zip(heads, reversed(heads), strict=True):
-            modalities, lessons[has] = self.dataset.modalities, []
             for scene in tqdm(self.dataset.scenes[has], f"Teacher: adding {lacks}", leave=False):
                 features = self.features(scene)
                 signal = self.label(heads[lacks], features, modalities[lacks])
-                sharp = _sharpen(
-                    signal[0], resize_map(scene.maps[has], modalities[has], size), modalities[has]
-                )
+                true = resize_map(scene.maps[has], modalities[has], size)
+                yield _sharpen(signal[0], true, modalities[has])
                 both = (features[0].float() + features[1].float().flip(2)) / 2
-                guide = torch.einsum("chw,ck->khw", both - mean.view(-1, 1, 1), axes)
-                lessons[has].append({lacks: sharp.half(), GUIDE: guide.half()})
-        return lessons
+                yield torch.einsum("chw,ck->khw", both - mean, axes)
 
 
-def _sharpen(signal: Tensor, guide: np.ndarray[Any, Any], modality: Modality) -> Tensor:
+def _sharpen(signal: Tensor, guide: Map, modality: Modality) -> Tensor:
     """A coarse signal at the size of a true map of the same scene, and along that map's edges."""
     answer = signal.permute(1, 2, 0).contiguous().numpy()
     ys, xs = np.indices(guide.shape[:2]).reshape(2, -1)
@@ -150,20 +154,25 @@ def lessons_for(
     training: dict[str, list[Scene]],
     size: Size,
     device: torch.device,
-    cache: Path,
+    out: Path,
 ) -> dict[str, list[Lesson]]:
-    """The teacher's lessons: from `cache` if they were made from the same settings and pixels."""
+    """The teacher's lessons, which are kept in `out` for as long as its inputs stay the same."""
     key = hashlib.sha256(repr((spec, size, [len(scenes) for scenes in training.values()])).encode())
     for scenes in dataset.scenes.values():
         for scene in scenes:
             for values in scene.maps.values():
-                key.update(values.tobytes())
-    stored = torch.load(cache, weights_only=True) if cache.exists() else {}
-    if stored.get("key") != key.hexdigest():
+                key.update(values.data)
+    cache = out / f"lessons-{key.hexdigest()[:16]}.npys"
+    if not cache.exists():
         seed_everything(0)
-        lessons = Teacher(spec, dataset, device).teach(training, size)
-        stored = {"key": key.hexdigest(), "lessons": lessons}
-        cache.parent.mkdir(parents=True, exist_ok=True)
         with replacing(cache) as file:
-            torch.save(stored, file)
-    return dict(stored["lessons"])
+            for signal in Teacher(spec, dataset, device, Shelf(out)).teach(training, size):
+                np.save(file, signal.half().contiguous().numpy())
+        for stale in set(out.glob("lessons-*.npys")) - {cache}:
+            stale.unlink()
+    shelf = Shelf(out)
+    with cache.open("rb") as file:
+        return {
+            has: [shelf.put_all({lacks: np.load(file), GUIDE: np.load(file)}) for _ in scenes]
+            for (has, scenes), lacks in zip(dataset.scenes.items(), reversed(training), strict=True)
+        }

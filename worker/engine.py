@@ -1,7 +1,7 @@
-"""Resident models on one device, which take one hop for each chain of a batch."""
+"""One device, which holds models and takes one hop for each chain of a batch."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,27 +12,24 @@ from hopmix.models.ganhopper import Hopper
 from hopmix.models.tensors import best_precision, pick_device
 from hopmix.worker import cpu, cuda
 from hopmix.worker.protocol import Failure, Frame
-from hopmix.worker.scheduler import Chain
+from hopmix.worker.scheduler import Chain, Step
 from hopmix.worker.steps import HopStep, Network, PredictionStep
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(
-        self, models: Mapping[str, Model], device: str, precision: str, threads: int
-    ) -> None:
+    def __init__(self, device: str, precision: str, threads: int) -> None:
         self.device = pick_device(device)
         self.precision = best_precision(self.device) if precision == "auto" else precision
         self.threads = threads
         self.batch_pixels = cuda.BATCH_PIXELS if self.device.type == "cuda" else cpu.BATCH_PIXELS
         # Here torch only moves pixels about, and its idle threads would spin on OpenVINO's cores.
         torch.set_num_threads(1)
-        self.cards = {name: model.card for name, model in models.items()}
-        self.steps = {name: self._load(model) for name, model in models.items()}
-        log.info("Serving %s on %s in %s", ", ".join(models), self.device, self.precision)
+        log.info("Running on %s in %s", self.device, self.precision)
 
-    def _load(self, model: Model) -> HopStep | PredictionStep:
+    def load(self, model: Model) -> Step:
+        """The model, resident and warmed up."""
         if isinstance(model, Hopper):
             return HopStep(model, self.device, partial(self._prepare, self.precision))
         # In bf16 OpenVINO rounds a pooling's input and output differently, and loses the indices.
@@ -51,7 +48,7 @@ class Engine:
         """A result for each chain, whose `hop` moves on. A chain that fails, fails alone."""
         try:
             with torch.inference_mode():
-                results = self.steps[batch[0].task.model](batch)
+                results = batch[0].step(batch)
         except torch.AcceleratorError:
             raise  # the device is lost to this process, and another worker must take the jobs
         except Exception as error:

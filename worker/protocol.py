@@ -22,17 +22,19 @@ class Hops(Schema):
     model: str
     digest: str
     size: tuple[PositiveInt, PositiveInt]
-    target: Literal[0, 1]
+    target: int = Field(ge=0, le=1)
     hops: int = Field(ge=1, le=MAX_HOPS)
+    snug: bool = False
+    """Pad as little as the generator allows, to give what its original code would."""
 
     @property
     def shape(self) -> Size:
-        return network_shape(self.size)
+        return network_shape(self.size, self.snug)
 
     @property
     def group(self) -> Hashable:
         """Equal for tasks that can share a forward pass."""
-        return self.model, self.target, self.shape
+        return self.digest, self.model, self.target, self.shape
 
 
 class Prediction(Schema):
@@ -54,7 +56,7 @@ class Prediction(Schema):
 
     @property
     def group(self) -> Hashable:
-        return self.model, self.source, self.target, self.alpha is None, self.shape
+        return self.digest, self.model, self.source, self.target, self.alpha is None, self.shape
 
 
 Task = Annotated[Hops | Prediction, Field(discriminator="kind")]
@@ -78,12 +80,12 @@ class Failure(Exception):
         self.status, self.detail = status, detail
 
 
-def network_shape(size: Size) -> Size:
+def network_shape(size: Size, snug: bool = False) -> Size:
     """One of a few shapes, chosen by an image's own size alone and never by its batch."""
 
     def rung(side: int) -> int:
-        step = max(32, 1 << max(0, side.bit_length() - 4))
-        return -(-side // step) * step
+        step = 4 if snug else max(32, 1 << max(0, side.bit_length() - 4))
+        return max(32, -(-side // step) * step)
 
     return rung(size[0]), rung(size[1])
 

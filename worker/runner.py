@@ -22,6 +22,7 @@ from rq.worker import WorkerStatus
 
 from hopmix.models.errors import InputError
 from hopmix.worker import store
+from hopmix.worker.catalog import Catalog
 from hopmix.worker.engine import Engine
 from hopmix.worker.protocol import TASK, Failure, Frame
 from hopmix.worker.scheduler import Chain, Scheduler
@@ -33,14 +34,14 @@ STEP_SECONDS = 180
 
 
 class BatchingWorker(SimpleWorker):
-    def __init__(self, queue: Queue, engine: Engine, batch_pixels: int) -> None:
+    def __init__(self, queue: Queue, engine: Engine, catalog: Catalog, batch_pixels: int) -> None:
         super().__init__(
             [queue],
             connection=queue.connection,
             serializer=JSONSerializer,
             worker_ttl=store.LEASE_SECONDS,
         )
-        self.queue, self.engine = queue, engine
+        self.queue, self.engine, self.catalog = queue, engine, catalog
         self.store = store.WorkerStore(queue.connection)
         self.batcher = Scheduler(batch_pixels)
         self.running: dict[str, tuple[Job, Execution]] = {}
@@ -48,7 +49,7 @@ class BatchingWorker(SimpleWorker):
         """Held while RQ's records change, so that a renewal cannot bring back an ended job."""
         self.step_began: float | None = None
         self.ended = threading.Event()
-        self.keeper = threading.Thread(target=self._keep_alive, daemon=True)
+        self.helpers = [threading.Thread(target=work) for work in (self._keep_alive, self._watch)]
 
     def execute_job(self, job: Job, queue: Queue) -> None:
         """Run `job`, and every job that arrives meanwhile, until none is left."""
@@ -87,14 +88,16 @@ class BatchingWorker(SimpleWorker):
                 task = TASK.validate_python(job.kwargs) if job.func_name == store.FUNCTION else None
             except (ValidationError, DeserializationError):
                 task = None
-        card = self.engine.cards.get(task.model) if task else None
+        step = self.catalog.find(task) if task else None
         if not task:
             self._refuse(job, Failure(500, "the worker does not know this kind of job: upgrade it"))
-        elif not card or card.digest != task.digest:
-            detail = "the worker has other weights for this model than were announced: try again"
+        elif not step:
+            detail = "the model has just been changed or removed: try again"
             self._refuse(job, Failure(503, detail))
         elif inputs := self.store.inputs(job.id):
-            self.batcher.admit(Chain(job.id, task, inputs, alone=job.retries_left != store.RETRIES))
+            self.batcher.admit(
+                Chain(job.id, task, inputs, step, alone=job.retries_left != store.RETRIES)
+            )
         else:
             self._end(job.id, None)
 
@@ -151,6 +154,11 @@ class BatchingWorker(SimpleWorker):
             if self.ended.wait(1):
                 return
 
+    def _watch(self) -> None:
+        """Load changed models from a thread, so that running chains do not wait for a compile."""
+        while not self.ended.wait(1):
+            self.catalog.refresh()
+
     def _renew(self) -> None:
         with self.books, self.connection.pipeline() as pipe:
             # All of the record, in case Redis has restarted empty.
@@ -164,7 +172,7 @@ class BatchingWorker(SimpleWorker):
         if self._stop_requested:
             self.store.withdraw(self.name)
         else:
-            self.store.announce(self.name, self.engine.cards)
+            self.store.announce(self.name, self.catalog.cards())
         # Without RQ's maintenance lock, which a killed worker would hold for 15 minutes.
         clean_registries(self.queue)
         worker_registration.clean_worker_registry(self.queue)
@@ -187,14 +195,14 @@ class BatchingWorker(SimpleWorker):
             super().check_for_suspension(burst)
 
     def heartbeat(self, timeout: int | None = None, pipeline: Pipeline | None = None) -> None:
-        if pipeline is not None:  # RQ's own calls between jobs add nothing to the keeper's
+        if pipeline is not None:  # RQ's own calls between jobs add nothing to `_renew`
             super().heartbeat(store.LEASE_SECONDS, pipeline)
 
     def get_heartbeat_ttl(self, job: Job, working_time: float = 0.0) -> int:
         return store.LEASE_SECONDS
 
     def run_maintenance_tasks(self) -> None:
-        """The keeper does this, busy or not."""
+        """`_renew` does this, busy or not."""
 
     def request_stop(self, signum: int, frame: FrameType | None) -> None:
         """Drain. RQ's handler raises when it looks idle, which can drop a job just dequeued."""
@@ -203,22 +211,24 @@ class BatchingWorker(SimpleWorker):
     def subscribe(self) -> None:
         """RQ calls this once the worker is registered."""
         super().subscribe()
-        self.keeper.start()
+        for helper in self.helpers:
+            helper.start()
 
     def set_state(self, state: str, pipeline: Pipeline | None = None) -> None:
         super().set_state(WorkerStatus.IDLE if state == WorkerStatus.STARTED else state, pipeline)
 
     def teardown(self) -> None:
         self.ended.set()
-        self.keeper.join()
+        for helper in self.helpers:
+            helper.join()
         with suppress(RedisError):
             self.store.withdraw(self.name)
             self.register_death()  # the command channel's thread is a daemon, and slow to stop
 
 
-def run_worker(url: str, engine: Engine, batch_pixels: int) -> None:
+def run_worker(url: str, engine: Engine, catalog: Catalog, batch_pixels: int) -> None:
     try:
-        worker = BatchingWorker(store.open_queue(store.connect(url)), engine, batch_pixels)
+        worker = BatchingWorker(store.open_queue(store.connect(url)), engine, catalog, batch_pixels)
         worker.work(logging_level="WARNING")
     except RedisError as error:
         raise InputError(f"cannot reach Redis: {error}") from error

@@ -1,9 +1,10 @@
 """Continuous batching: which chains take their next hop together."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hopmix.worker.protocol import Inputs, Task, pixels
+from hopmix.worker.protocol import Failure, Frame, Inputs, Task, pixels
 
 MAX_CHAINS = 64
 MAX_PIXELS = 16_000_000
@@ -17,12 +18,17 @@ class Chain:
     id: str
     task: Task
     inputs: Inputs
+    step: "Step"
+    """Its model, which it holds on to: a chain ends on the weights that it began with."""
     alone: bool = False
     """Of a retried job, which may be what killed its last worker."""
     hop: int = 0
     """Hops taken."""
     state: Any = None
     """The engine's: the last frame before rounding."""
+
+
+Step = Callable[[Sequence[Chain]], list[Frame | Failure]]
 
 
 class Scheduler:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hopmix.models.ganhopper import Hopper, hybridness
+from hopmix.models.ganhopper import Hop, Hopper
 from hopmix.models.mixmatch import Code, Encoder, MixMatch, translate
 from hopmix.models.modalities import Categorical
 from hopmix.models.signals import feature_count, to_answer
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
+from hopmix.worker.protocol import Failure, Frame, Hops, Prediction, network_shape
 from hopmix.worker.scheduler import Chain
 
 Network = Callable[..., Sequence[Tensor]]
@@ -20,7 +20,7 @@ Prepare = Callable[[nn.Module, Sequence[Tensor]], Network]
 
 
 def _checked(frames: Sequence[Frame], *outputs: Tensor) -> list[Frame | Failure]:
-    sums = torch.stack([output.flatten(1).sum(1) for output in outputs]).sum(0)
+    sums = torch.stack([output.reshape(len(frames), -1).sum(1) for output in outputs]).sum(0)
     detail = "the model's output for this image is not finite: its weights may be damaged"
     return [
         frame if finite else Failure(500, detail)
@@ -28,21 +28,12 @@ def _checked(frames: Sequence[Frame], *outputs: Tensor) -> list[Frame | Failure]
     ]
 
 
-class _Hop(nn.Module):
-    def __init__(self, model: Hopper, target: int) -> None:
-        super().__init__()
-        self.generator, self.hybrid = model.generators[target], model.hybrid
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        after = self.generator(images)
-        return (after, self.hybrid(after)) if self.hybrid else (after,)
-
-
 class HopStep:
     def __init__(self, model: Hopper, device: torch.device, prepare: Prepare) -> None:
         self.device = device
-        example = [torch.zeros(1, 3, model.card.size, model.card.size)]
-        self.networks = [prepare(_Hop(model, target), example) for target in (0, 1)]
+        width, height = network_shape((min(model.card.size, 256),) * 2)
+        example = [torch.zeros(1, 3, height, width)]
+        self.networks = {to: prepare(Hop(model, to), example) for to in model.card.targets}
 
     def __call__(self, batch: Sequence[Chain]) -> list[Frame | Failure]:
         task = batch[0].task
@@ -51,7 +42,7 @@ class HopStep:
         after, *scores = self.networks[task.target](before)
         after = after.float()
         images = to_bytes(after).cpu().numpy()
-        readings = hybridness(scores[0], task.target).tolist() if scores else [None] * len(batch)
+        readings = scores[0].tolist() if scores else [None] * len(batch)
         frames = []
         for chain, image, reading in zip(batch, images, readings, strict=True):
             width, height = chain.task.size

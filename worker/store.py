@@ -35,7 +35,7 @@ RETRIES = 2
 _INPUT, _FRAMES, _WORKER = "hopmix:input:{}", "hopmix:frames:{}", "hopmix:worker:{}"
 _ACCEPTED, _WORKERS = "hopmix:accepted", "hopmix:workers"
 _FAILURE_ID = MAX_HOPS + 1
-_CARDS = TypeAdapter(dict[str, Card])
+_CARDS = TypeAdapter(dict[str, list[Card]])
 
 _ADMIT = """
 local entry, cost, seconds, max_jobs, max_work = unpack(ARGV)
@@ -76,7 +76,7 @@ class WorkerStore:
     def __init__(self, connection: redis.Redis) -> None:
         self.redis = connection
 
-    def announce(self, worker: str, cards: Mapping[str, Card]) -> None:
+    def announce(self, worker: str, cards: Mapping[str, list[Card]]) -> None:
         with self.redis.pipeline() as pipe:
             pipe.set(_WORKER.format(worker), _CARDS.dump_json(dict(cards)), ex=LEASE_SECONDS)
             pipe.sadd(_WORKERS, worker)
@@ -115,7 +115,7 @@ class ApiStore:
         if dead := [name for name, blob in zip(names, blobs, strict=True) if not blob]:
             await self.redis.srem(_WORKERS, *dead)
         catalogs = [_CARDS.validate_json(blob) for blob in dict.fromkeys(blobs) if blob]
-        return {n: card for cards in catalogs for n, card in cards.items()} if catalogs else None
+        return on_offer(catalogs) if catalogs else None
 
     def submit(
         self, job: str, task: Task, inputs: Inputs, seconds: int, max_jobs: int, max_work: int
@@ -155,6 +155,16 @@ class ApiStore:
         """Forget the job, which cancels it if it has not ended."""
         keys = _ACCEPTED, _INPUT.format(job), _FRAMES.format(job), self.queue.key, Job.key_for(job)
         await self.redis.eval(_RELEASE, len(keys), *keys, _entry(job, task), job)
+
+
+def on_offer(catalogs: Sequence[Mapping[str, list[Card]]]) -> dict[str, Card]:
+    """Any worker may take a job, so offer each model's newest weights that all of them hold."""
+    offer = {}
+    for name, cards in catalogs[0].items():
+        held = [{card.digest for card in catalog.get(name, [])} for catalog in catalogs]
+        if all(held):
+            offer[name] = next((c for c in cards if all(c.digest in h for h in held)), cards[0])
+    return offer
 
 
 def _cost(task: Task) -> int:

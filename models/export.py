@@ -1,0 +1,86 @@
+"""Models as ONNX graphs, one for each direction or route. docs/models.md lists their tensors."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from hopmix.models.errors import InputError
+from hopmix.models.folder import Model, replacing
+from hopmix.models.ganhopper import Hop, Hopper
+from hopmix.models.mixmatch import MixMatch, translate
+from hopmix.models.modalities import Categorical, Metric
+
+
+class Route(nn.Module):
+    def __init__(self, model: MixMatch, source: str, target: str) -> None:
+        super().__init__()
+        self.model, self.source, self.target = model, source, target
+
+    def forward(self, maps: Tensor, tangents: Tensor) -> Tensor:
+        return translate(self.model, self.source, self.target, maps, tangents)
+
+
+def export(model: Model, out: Path, routes: list[str]) -> Iterator[Path]:
+    """Write the graphs that `routes` name, or all of them, and yield each file."""
+    if not find_spec("onnxscript"):
+        raise InputError("ONNX needs the export extra: in a clone, `pip install '.[export]'`")
+    graphs = dict(_hops(model) if isinstance(model, Hopper) else _routes(model))
+    if unknown := [route for route in routes if route not in graphs]:
+        raise InputError(f"the model has no route {unknown[0]!r}: choose from {', '.join(graphs)}")
+    out.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for route in routes or graphs:
+        module, arguments = graphs[route]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the exporter's own deprecations
+            program = torch.onnx.export(module.eval(), dynamo=True, verbose=False, **arguments)
+        assert program is not None
+        graph = program.model_proto
+        for node in graph.graph.node:
+            node.ClearField("metadata_props")  # stack traces, with this machine's paths
+        graph.metadata_props.add(key="hopmix_card", value=model.card.model_dump_json())
+        path = out / f"{quote(route, safe='')}.onnx"
+        with replacing(path) as file:
+            file.write(graph.SerializeToString())
+        yield path
+
+
+Graph = tuple[str, tuple[nn.Module, dict[str, Any]]]
+
+
+def _hops(model: Hopper) -> Iterator[Graph]:
+    card = model.card
+    for target in card.targets:
+        arguments = {
+            "args": (torch.zeros(2, 3, 64, 96),),
+            "input_names": ["image"],
+            "output_names": ["frame", "hybridness"][: 1 + bool(model.hybrid)],
+            "dynamic_shapes": [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],
+        }
+        yield (
+            f"{card.domains[1 - target]}-to-{card.domains[target]}",
+            (Hop(model, target), arguments),
+        )
+
+
+def _routes(model: MixMatch) -> Iterator[Graph]:
+    width, height = model.card.size
+    for source, target in permutations(model.card.modalities, 2):
+        modality = model.card.modalities[source]
+        bands = () if isinstance(modality, Categorical | Metric) else (modality.channels,)
+        dtype = torch.float32 if isinstance(modality, Metric) else torch.uint8
+        arguments = {
+            "args": (torch.ones(1, height, width, *bands, dtype=dtype), torch.ones(1, 2)),
+            "input_names": ["map", "tangents"],
+            "output_names": ["answer"],
+        }
+        yield f"{source}-to-{target}", (Route(model, source, target), arguments)

@@ -1,0 +1,73 @@
+"""A GANHopper recipe."""
+
+from typing import Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hopmix.models.card import MAX_HOPS, MIN_SIZE, GeneratorSpec, HopperCard, PatchSpec, UNetSpec
+from hopmix.models.deep import Window
+from hopmix.models.schema import BelowOne, Schema
+from hopmix.training.domains import Augment
+
+
+class Weights(Schema):
+    cycle: NonNegativeFloat
+    adversarial: NonNegativeFloat
+    hybrid: NonNegativeFloat
+    smoothness: NonNegativeFloat
+    guidance: NonNegativeFloat
+
+
+class HopperRecipe(Schema):
+    """docs/training.md describes each setting."""
+
+    names: tuple[str, str] = ("A", "B")
+    seed: int = 0
+    size: int = Field(ge=MIN_SIZE, multiple_of=16)
+    native: bool = False
+    hops: int = Field(ge=1, le=MAX_HOPS)
+    batch: PositiveInt
+    generator: GeneratorSpec
+    critic: PatchSpec
+    hybrid: PatchSpec
+    backbone: str
+    pool: NonNegativeInt
+    weights: Weights
+    ease: float = Field(ge=0, le=1)
+    rate: PositiveFloat
+    warm_up: NonNegativeInt
+    betas: tuple[BelowOne, BelowOne]
+    flat: BelowOne
+    average: BelowOne
+    augment: Augment
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.weights.guidance and not (self.backbone and isinstance(self.generator, UNetSpec)):
+            raise ValueError("weights.guidance needs a backbone and the U-Net generator")
+        self.card()
+        return self
+
+    def weights_at(self, progress: float) -> dict[str, float]:
+        """Cycle and smoothness may come in gradually, since copying the input satisfies both."""
+        ramp = min(1, progress / self.ease) if self.ease else 1
+        weights = self.weights.model_dump()
+        return weights | {name: ramp * weights[name] for name in ("cycle", "smoothness")}
+
+    def card(self, windows: tuple[Window | None, Window | None] = (None, None)) -> HopperCard:
+        return HopperCard(
+            domains=self.names,
+            size=self.size,
+            hops=self.hops,
+            generator=self.generator,
+            hybrid=self.hybrid,
+            native=self.native,
+            windows=windows,
+        )

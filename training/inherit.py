@@ -1,0 +1,51 @@
+"""Fine-tuning: what a new run takes over from a finished model."""
+
+from typing import Any
+
+from torch import nn
+
+from hopmix.models.card import Card, HopperCard
+from hopmix.models.errors import InputError
+from hopmix.models.ganhopper import Hopper
+from hopmix.models.mixmatch import MixMatch
+
+SAME_SHAPE = "--from needs the architecture of its model: leave that out of the recipe"
+
+
+def inherited_settings(card: Card) -> dict[str, Any]:
+    """The part of a recipe that a model's card settles."""
+    if not isinstance(card, HopperCard):
+        return card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+    keys = {"size", "hops", "generator", "hybrid"}
+    settings = card.model_dump(include=keys, exclude_none=True)
+    settings |= {"names": card.domains, "native": card.native}
+    return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
+
+
+def inherit_hopper(model: Hopper, start: Hopper) -> None:
+    if model.card.generator != start.card.generator or start.card.hybrid not in (
+        None,
+        model.card.hybrid,
+    ):
+        raise InputError(SAME_SHAPE)
+    model.load_state_dict(start.state_dict(), strict=False)  # an import may lack some networks
+
+
+def inherit_coders(model: MixMatch, start: MixMatch) -> None:
+    """By modality name. A layer that a new number of classes has reshaped starts afresh."""
+    if model.card.coder != start.card.coder:
+        raise InputError(SAME_SHAPE)
+    shared = [name for name in model.card.modalities if name in start.card.modalities]
+    if not shared:
+        raise InputError(
+            f"--from has none of the data's modalities: {', '.join(start.card.modalities)}"
+        )
+    for name in shared:
+        _copy_fitting(model.encoder(name), start.encoder(name))
+        _copy_fitting(model.decoder(name), start.decoder(name))
+
+
+def _copy_fitting(network: nn.Module, start: nn.Module) -> None:
+    shapes = {key: tensor.shape for key, tensor in network.state_dict().items()}
+    fitting = {key: t for key, t in start.state_dict().items() if shapes.get(key) == t.shape}
+    network.load_state_dict(fitting, strict=False)

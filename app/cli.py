@@ -82,7 +82,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     if isinstance(model, Hopper):
         prefix = "test" if args.split == "test" else "train"
         folders = (args.data, args.other) if args.other else domain_folders(args.data, prefix)
-        report = evaluate_hops(model, folders, args.split, args.judge)
+        report = evaluate_hops(model, folders, args.split, args.judge, args.features)
     elif args.split == "test":
         report = evaluate_maps(model.card, partial(predict, model), args.data, args.holes)
     else:
@@ -149,7 +149,7 @@ def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
         add("--native", action="store_const", const=True, help="crop without ever resizing")
     else:
         add("--fov", type=amount, metavar="DEGREES", help="horizontal (default: 63)")
-        add("--units-per-meter", type=amount, metavar="N", help="of integer depth (default: 1000)")
+        add("--units-per-meter", type=amount, metavar="N", help="default: 1000, or 1 for floats")
         add("--ignore", type=int, metavar="ID", help="the class id that means unlabelled")
 
 
@@ -196,6 +196,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="for the report (default: runs/MODEL-SPLIT)")
     add("--split", choices=["test", "validation"], default="test", help="default: test")
     add("--judge", default="microsoft/resnet-50", help="GANHopper: an ImageNet classifier")
+    add("--features", default="facebook/dinov2-small", help="GANHopper: a DINOv2 model")
     add(
         "--holes",
         type=Path,

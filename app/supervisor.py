@@ -44,7 +44,8 @@ class Supervisor:
         self.group = group
         self.parts: list[Part] = []
         self.signals = 0
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
             signal.signal(number, self._count_signal)
 
     def _count_signal(self, *_: object) -> None:

@@ -23,8 +23,6 @@ from hopmix.training.recipe import load_recipe
 from hopmix.training.routes import MixMatchRecipe
 from hopmix.training.trainer import Trainer
 
-DEFAULT_MINUTES = 60
-
 
 def run_training(args: Namespace) -> None:
     start = folder.load(folder.locate(args.start)) if args.start else None
@@ -32,7 +30,7 @@ def run_training(args: Namespace) -> None:
         raise InputError(f"--from {args.start} is a {start.card.kind} model, not {args.method}")
     run = Run(
         out=args.out,
-        minutes=args.minutes or (None if args.steps else DEFAULT_MINUTES),
+        minutes=args.minutes,
         steps=args.steps,
         reviews=args.reviews,
         keep=args.keep,
@@ -45,7 +43,10 @@ def run_training(args: Namespace) -> None:
         ),
     )
     with ranks.joined(args.device) as device:
-        train((_hopper if args.method == "ganhopper" else _mixmatch)(args, start, device), run)
+        try:
+            train((_hopper if args.method == "ganhopper" else _mixmatch)(args, start, device), run)
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"{device} ran out of memory: lower batch or size") from error
 
 
 def _given(args: Namespace, *keys: str) -> dict[str, Any]:
@@ -57,6 +58,10 @@ def _hopper(
 ) -> Callable[[], Trainer]:
     assert not isinstance(start, MixMatch)
     folders = (args.data, args.other) if args.other else domain_folders(args.data, "train")
+    if any(args.out.resolve().is_relative_to(path.resolve()) for path in folders):
+        raise InputError(
+            f"{args.out} lies among the images, so its samples would join them: move it"
+        )
     defaults = inherited_settings(start.card) if start else {}
     if args.other and len(set(names := [path.resolve().name for path in folders])) == 2:
         defaults["names"] = names

@@ -85,10 +85,11 @@ def _working_size(
     width, height = with_short_side(size, short or min(size))
     scale = f"size={short}" if short else "its own scale, which this model keeps,"
     seen = f"at {scale} the image would be {width}×{height}"
-    if width * height > settings.max_working_pixels:
+    area = max(width, MIN_SIZE) * max(height, MIN_SIZE)  # a sliver is padded to this
+    if area > settings.max_working_pixels:
         limit = f"{settings.max_working_pixels / 1e6:g} megapixels"
         raise InputError(f"{seen}, over the working limit of {limit}: crop it, or lower size")
-    if width * height * hops > settings.max_work:
+    if area * hops > settings.max_work:
         limit = f"{settings.max_work:,} pixels × hops"
         raise InputError(f"{seen}, and {hops} hops pass the limit of {limit}: lower size or hops")
     if max(width, height) > MAX_SIDE[encoding]:

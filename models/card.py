@@ -29,6 +29,7 @@ class Provenance(Schema):
     data: str = ""
     terms: str = ""
     command: str = ""
+    run: str = ""
     steps: int = 0
     minutes: float = 0
 

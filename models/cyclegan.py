@@ -78,6 +78,8 @@ def _spec(path: Path, state: State) -> ResNetSpec:
         stranger = "a generator with batch norm"
     elif first is None or first.ndim != 4:
         stranger = "some other network"
+    elif "model.1.bias" not in state:
+        stranger = "a generator without norms"
     elif first.shape[1] != 3:
         stranger = f"a generator for images of {first.shape[1]} channels, not RGB"
     if stranger or first is None:

@@ -4,12 +4,12 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from typing import IO
 
 import pillow_heif
-from PIL import ExifTags, Image, ImageSequence, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from hopmix.models import tiff
 from hopmix.models.errors import InputError, TooLarge, TooManyPixels, UnsupportedFormat
 
 MAX_PIXELS = 120_000_000
@@ -17,8 +17,7 @@ PHOTO_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 PHOTO_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
 NPY_MAGIC = b"\x93NUMPY"
 
-_TIFF_MAGIC = tuple(TiffImagePlugin.PREFIXES)
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *_TIFF_MAGIC)
+_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *tiff.MAGIC)
 _IMAGE_BRANDS = (b"WEBP", b"avif", b"avis", b"heic", b"heix", b"mif1")
 _STRANGERS = {
     (b"{", b"["): "JSON (send the file's own bytes, not base64 or a URL)",
@@ -72,7 +71,7 @@ def opened(
         if image.width * image.height > max_pixels:
             raise TooManyPixels(*image.size, max_pixels)
         if isinstance(image, TiffImagePlugin.TiffImageFile):
-            _require_one_picture(image)
+            tiff.prepare(image)
         yield image
     except InputError:
         raise
@@ -89,6 +88,8 @@ def opened(
 
 def turn_of(image: Image.Image) -> Image.Transpose | None:
     """What makes a loaded image upright. Pillow has already turned a TIFF, and libheif a HEIC."""
+    for key in ("xmp", "XML:com.adobe.xmp"):
+        image.info.pop(key, None)  # Pillow would fall back on its orientation, which viewers ignore
     with suppress(*_DAMAGE):  # a viewer shows a photo whose EXIF is broken, as it is stored
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
@@ -98,29 +99,13 @@ def upright(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _require_one_picture(image: TiffImagePlugin.TiffImageFile) -> None:
-    bands = image.tag_v2.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-    if bands > len(image.getbands()) or 0 in image.tag_v2.get(TiffImagePlugin.EXTRASAMPLES, ()):
-        raise InputError(
-            f"the TIFF has {bands} bands, and the extra ones are not transparency: "
-            "save the grey or RGB bands that you mean as a file of their own"
-        )
-    # Scanners add a thumbnail, and tiled files a pyramid; both are flagged as reduced copies.
-    for _ in islice(ImageSequence.Iterator(image), 1, 32):
-        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
-            raise InputError("the TIFF is a stack of several pages: save one page to a file")
-    image.seek(0)
-
-
 def _refusal(file: IO[bytes], accepted: str) -> InputError:
     head = first_bytes(file)
     if not head:
         return InputError(f"the file is empty: send {accepted}")
-    if head.startswith(_TIFF_MAGIC) and (layout := _tiff_layout(file, head)):
-        return InputError(
-            f"the TIFF has {layout}, which cannot be read as one picture: "
-            "save the grey or RGB bands that you mean, in 8 or 16 bits"
-        )
+    if head.startswith(tiff.MAGIC):
+        with suppress(*_DAMAGE):
+            return tiff.refusal(file, head)
     if looks_like_photo(head):
         return InputError("the image is truncated or damaged in its header: save it again")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -128,13 +113,3 @@ def _refusal(file: IO[bytes], accepted: str) -> InputError:
     return UnsupportedFormat(
         f"the file is {seen or 'not an image of a known kind'}: use {accepted}"
     )
-
-
-def _tiff_layout(file: IO[bytes], head: bytes) -> str | None:
-    with suppress(*_DAMAGE):
-        tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if head[2] == 43 else 8])
-        file.seek(tags.next)
-        tags.load(file)
-        bits = tags[TiffImagePlugin.BITSPERSAMPLE][0]
-        return f"{tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)} bands of {bits} bits"
-    return None

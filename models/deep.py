@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, TiffImagePlugin
 
 from hopmix.models.errors import InputError
+from hopmix.models.tiff import require_interleaved
 
 Window = tuple[float, float]
 """The values that stand for black and for white."""
@@ -33,6 +34,7 @@ def deep_values(image: Image.Image, file: IO[bytes]) -> NDArray[Any] | None:
     stored = raw_mode(image)
     if stored[:-1] not in ("RGB;16", "RGBA;16"):
         return None
+    require_interleaved(image)
     # Pillow keeps the high byte of 16-bit colour. Told the opposite byte order, it keeps the low.
     values = np.asarray(image).astype(np.uint16) << 8
     file.seek(0)

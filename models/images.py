@@ -2,14 +2,14 @@
 
 import io
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Literal
 
-from PIL import Image, ImageCms
+from PIL import Image
 
 from hopmix.models.decoding import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened, turn_of, upright
 from hopmix.models.deep import Window, deep_values, is_deep_grey, raw_mode, to_eight_bits
+from hopmix.models.profiles import profile_of, to_srgb
 
 Size = tuple[int, int]
 """Width, then height."""
@@ -17,7 +17,6 @@ Encoding = Literal["png", "jpeg", "webp"]
 
 MARGIN = 3
 """A large photo is shrunk cheaply to this many times the wanted size, and then with care."""
-_SRGB = ImageCms.createProfile("sRGB")
 _SIDEWAYS = {
     Image.Transpose.TRANSPOSE,
     Image.Transpose.TRANSVERSE,
@@ -62,7 +61,7 @@ def read_photo(
         # Only for JPEG, whose decoder scales; HEIC would answer with its embedded thumbnail.
         draft = source.draft(None, rough) if source.format in ("JPEG", "MPO") else None
         image = _eight_bit(source, file, window)
-        turn, profile = turn_of(source), source.info.get("icc_profile")
+        turn, profile = turn_of(source), profile_of(source)
         if rough != stored:
             image = image.resize(rough, Image.Resampling.BOX, draft[1] if draft else None)
         image = upright(image, turn)
@@ -70,7 +69,7 @@ def read_photo(
     size = fit(original)
 
     alpha = image.getchannel("A") if image.mode in ("LA", "RGBA") else None
-    image = _srgb(image.convert(image.mode[:-1]) if alpha else image, profile)
+    image = to_srgb(image.convert(image.mode[:-1]) if alpha else image, profile)
     if alpha and alpha.getextrema() != (255, 255):
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
         alpha = alpha.resize(size, Image.Resampling.BILINEAR)
@@ -102,15 +101,3 @@ def _eight_bit(image: Image.Image, file: IO[bytes], window: Window | None) -> Im
     else:
         mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode in (mode, "CMYK") else image.convert(mode)
-
-
-def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile:
-        # As in a browser, a profile that is broken or made for other channels is ignored.
-        with suppress(ImageCms.PyCMSError):
-            converted = ImageCms.profileToProfile(
-                image, io.BytesIO(profile), _SRGB, outputMode="RGB"
-            )
-            assert converted is not None
-            return converted
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -39,9 +39,8 @@ def read_depth(
     file: IO[bytes],
     units_per_meter: float | None = None,
     max_pixels: int = MAX_PIXELS,
-    integer_units: float = MILLIMETRES,
 ) -> tuple[Depth, float]:
-    """The map and its unit: `units_per_meter` if given, else `integer_units` or, of floats, 1."""
+    """The map and its unit: `units_per_meter` if given, else millimetres or, of floats, metres."""
     values, lossy, _ = _read_array(file, max_pixels, DEPTH_NAMES)
     if values.ndim == 3 or lossy:
         seen = f"a {lossy}" if lossy else f"an image with {values.shape[2]} colour channels"
@@ -55,7 +54,7 @@ def read_depth(
             f"its unit cannot be known: send {DEPTH_NAMES}, or give units_per_meter if the values "
             "are in proportion to distance"
         )
-    units = units_per_meter or (1 if values.dtype.kind == "f" else integer_units)
+    units = units_per_meter or (1 if values.dtype.kind == "f" else MILLIMETRES)
     with np.errstate(over="ignore", invalid="ignore"):
         depth = values.astype(np.float32)
         depth[~np.isfinite(depth) | (depth <= 0) | (depth == SATURATED)] = 0
@@ -97,7 +96,7 @@ def read_labels(file: IO[bytes], modality: Categorical, max_pixels: int = MAX_PI
     values, lossy, grey = _read_array(file, max_pixels, LABEL_NAMES, palette=True)
     if lossy:
         raise InputError(
-            f"the label map is a {lossy}, whose compression changes values along every edge, so "
+            f"the label map is a {lossy}, whose compression can change values at every edge, so "
             f"its classes cannot be trusted: export the original as {LABEL_NAMES}"
         )
     if values.ndim == 3:
@@ -155,7 +154,9 @@ def _read_array(file: IO[bytes], max_pixels: int, accepted: str, palette: bool =
         source.load()
         image = upright(source, turn_of(source))
         if image.mode not in ("1", "L", "F", "RGB", "RGBA") and not image.mode.startswith("I"):
-            image = image if image.mode == "P" and palette else image.convert("RGBA")
+            # Programs renumber the palette of a GIF or BMP as they save it, and keep its colours.
+            by_index = palette and image.mode == "P" and source.format in ("PNG", "TIFF")
+            image = image if by_index else image.convert("RGBA")
         values = np.asarray(image)
         values = (values != 0).astype(np.uint8) if image.mode == "1" else values
         return _Stored(values, grey=values.ndim == 2 and image.mode != "P")

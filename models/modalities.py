@@ -38,8 +38,8 @@ class Metric(Schema):
     """A length for each pixel, in metres. With a field of view, it is depth along the axis."""
 
     type: Literal["metric"] = "metric"
-    units_per_meter: PositiveFloat = 1000
-    """Of the training data's integer files."""
+    units_per_meter: PositiveFloat | None = None
+    """Of the training files, if not millimetres for integers and metres for floats."""
     span: tuple[PositiveFloat, PositiveFloat] | None = None
     """The 1st and 99th percentiles of the training data, which training fills in."""
 

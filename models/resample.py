@@ -80,16 +80,15 @@ def joint_bilateral(
 ) -> Floats:
     """`answer` at pixels of `guide`: a mean of 3×3 cells, led by those that look like the pixel."""
     height, width = answer.shape[:2]
-    (rows, row_weights), (columns, column_weights) = (
-        _taps(cells, pixels) for cells, pixels in zip((height, width), guide.shape, strict=False)
-    )
-    cells = (rows[ys, :, None] * width + columns[xs, None, :]).reshape(-1, 9)
-    weights = (row_weights[ys, :, None] * column_weights[xs, None, :]).reshape(-1, 9)
+    rows, row_weights = _taps(ys, guide.shape[0], height)
+    columns, column_weights = _taps(xs, guide.shape[1], width)
+    cells = (rows[:, None] * width + columns).reshape(9, -1)
+    weights = (row_weights[:, None] * column_weights).reshape(9, -1)
     around = small.reshape(height * width, *small.shape[2:]).take(cells, axis=0)
-    weights /= (1 + _unlikeness(around, guide[ys, xs][:, None], source)) ** 2
-    weights /= weights.sum(1, keepdims=True)
-    values = answer.reshape(height * width, -1).take(cells, axis=0)
-    mixed: Floats = (weights[:, None] @ values)[:, 0]
+    weights /= (1 + _unlikeness(around, guide[ys, xs], source)) ** 2
+    weights /= weights.sum(0)
+    values = answer.reshape(height * width, -1).take(cells.T, axis=0)
+    mixed: Floats = (weights.T[:, None] @ values)[:, 0]
     return mixed
 
 
@@ -105,13 +104,13 @@ def _unlikeness(cells: Map, pixels: Map, source: Modality) -> Map:
     return np.asarray(np.einsum("nkc,nkc->nk", gap, gap))
 
 
-def _taps(cells: int, pixels: int) -> tuple[Map, Floats]:
-    """For each pixel of an axis, its three nearest cells and their quadratic B-spline weights."""
-    position = (np.arange(pixels) + 0.5) * cells / pixels - 0.5
+def _taps(at: Map, pixels: int, cells: int) -> tuple[Map, Floats]:
+    """3×N: the nearest cells to these pixels of an axis, and their quadratic B-spline weights."""
+    position = (at + 0.5) * (cells / pixels) - 0.5
     nearest = np.rint(position)
     offset = (position - nearest).astype(np.float32)
-    weights = np.stack([(0.5 - offset) ** 2 / 2, 0.75 - offset**2, (0.5 + offset) ** 2 / 2], 1)
-    return np.clip(nearest[:, None].astype(np.intp) + np.arange(-1, 2), 0, cells - 1), weights
+    weights = np.stack([(0.5 - offset) ** 2 / 2, 0.75 - offset**2, (0.5 + offset) ** 2 / 2])
+    return np.clip(nearest.astype(np.intp) + np.arange(-1, 2)[:, None], 0, cells - 1), weights
 
 
 def _extremes(values: Map) -> tuple[Map, Map]:

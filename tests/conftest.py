@@ -48,3 +48,16 @@ def public_data():
     if not path.is_dir():
         pytest.skip(f"the public sample data is not at {path}")
     return path
+
+
+@pytest.fixture(scope="session")
+def dino(tmp_path_factory):
+    """A small random model in the layout of the real teacher and judge."""
+    import transformers
+
+    config = transformers.Dinov2Config(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, patch_size=8, image_size=64
+    )
+    torch.manual_seed(0)
+    transformers.Dinov2Model(config).save_pretrained(path := tmp_path_factory.mktemp("dino"))
+    return path

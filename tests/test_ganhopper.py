@@ -78,9 +78,14 @@ def test_every_network_is_updated_after_every_hop(domains, resnet, preset):
         domains,
     )
     trainer.step(0.5)
-    for optimizer in (trainer.generator_optimizer, trainer.discriminator_optimizer):
+    for optimizer in (next(iter(trainer.generator_rates)), trainer.discriminator_optimizer):
         parameters = optimizer.param_groups[0]["params"]
         assert {optimizer.state[p]["step"].item() for p in parameters} == {3}
+
+
+def test_later_hops_can_matter_more_at_the_same_total():
+    recipe = load_recipe(HopperRecipe, "ganhopper-paper", None, ["late=1"])
+    assert [recipe.urgency(hop) for hop in (1, 2, 3, 4)] == pytest.approx([0.4, 0.8, 1.2, 1.6])
 
 
 def test_the_pool_shows_past_fakes_but_never_changes_the_chain():
@@ -94,11 +99,44 @@ def test_the_pool_shows_past_fakes_but_never_changes_the_chain():
     assert len(pool.kept) == 4
 
 
-def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, tmp_path):
+def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, dino, tmp_path):
     command = ["evaluate", str(trained), str(domains), "--judge", str(resnet), "--record"]
+    command += ["--features", str(dino)]
     assert main([*command, "--out", str(tmp_path)]) == 0
     scores = json.loads((tmp_path / "scores.json").read_text())
-    assert list(scores) == [f"to {name}, hop {n}" for name in ("dog", "cat") for n in range(5)]
+    hops = [f"to {name}, hop {n}" for name in ("dog", "cat") for n in (0, 1, 2, 3, 4, 8)]
+    assert list(scores)[:12] == hops
+    assert (scores["to dog, hop 0"]["gap closed"][0], scores["to cat, hop 0"]["likeness"][0]) == (
+        0,
+        1,
+    )
+    assert scores["to dog, hop 4"]["gap closed"][0] > 0.3
     assert scores["to dog, hop 4"]["hybridness"] > scores["to dog, hop 0"]["hybridness"]
     assert folder.load(trained).card.quality == {"test": scores}
     assert (tmp_path / "grid.png").exists()
+
+
+def test_a_probe_judges_a_users_own_domains(domains, trained, dino, tmp_path):
+    model = folder.load(trained)
+    folder.save(tmp_path, model.card.model_copy(update={"domains": ("red", "blue")}), model)
+    folders = map(str, domain_folders(domains, "test"))
+    assert (
+        main(["evaluate", str(tmp_path), *folders, f"--features={dino}", f"--out={tmp_path}"]) == 0
+    )
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert scores["to blue, hop 0"]["arrived"][0] == 0
+    assert scores["to blue, hop 8"]["arrived"][0] > 0.5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_replayed_steps_follow_eager_ones(domains, tmp_path):
+    recipe = load_recipe(HopperRecipe, "ganhopper-compact", None, [*toys.TINY_HOPPER, "rate=1e-4"])
+    runs = []
+    for replayed in (True, False):
+        trainer = HopperTrainer(
+            recipe, domain_folders(domains, "train"), torch.device("cuda"), tmp_path
+        )
+        trainer.replay = trainer.replay if replayed else None
+        runs.append(torch.stack([trainer.step(0.5)["D_H"].clone() for _ in range(30)]))
+    assert runs[0][-5:].mean() < runs[0][:5].mean()
+    torch.testing.assert_close(*runs, rtol=0.1, atol=0.02)

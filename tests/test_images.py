@@ -6,12 +6,14 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms, TiffImagePlugin
+from PIL import Image, TiffImagePlugin
 
 from hopmix.models.errors import InputError, TooLarge, UnsupportedFormat
 from hopmix.models.images import read_photo, with_short_side
+from hopmix.models.profiles import profile_of
 from tests.serving import psnr, saved
 from tests.toys import photo
 
@@ -40,6 +42,12 @@ def oriented(image, orientation, format):
     exif[0x0112] = orientation
     stored = image if orientation == 1 else image.transpose(STORED[orientation])
     return saved(stored, format, exif=exif.tobytes(), **(LOSSLESS | LOSSY)[format])
+
+
+def tiff(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
 
 
 def png(width, height, depth, colour_type, rows=b"", **chunks):
@@ -99,21 +107,15 @@ def test_a_large_jpeg_is_shrunk_like_its_png():
 
 
 def test_display_p3_becomes_srgb():
-    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
-    primaries = {
-        b"rXYZ": (0.5151, 0.2412, -0.0011),
-        b"gXYZ": (0.292, 0.6922, 0.0419),
-        b"bXYZ": (0.1571, 0.0666, 0.7841),
-    }
-    for tag, xyz in primaries.items():
-        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
-        struct.pack_into(">3i", profile, offset + 8, *(round(v * 65536) for v in xyz))
+    tagged = Image.new("RGB", (1, 1))
+    tagged.info["nclx_profile"] = {"color_primaries": 12}
+    profile = profile_of(tagged)
     red = Image.new("RGB", (16, 16), (234, 51, 35))  # sRGB's pure red, in P3's numbers
     for format, options in (LOSSLESS | LOSSY).items():
-        pixel = read(saved(red, format, icc_profile=bytes(profile), **options)).image.getpixel(
-            (8, 8)
-        )
+        pixel = read(saved(red, format, icc_profile=profile, **options)).image.getpixel((8, 8))
         assert pixel == pytest.approx((255, 0, 0), abs=12), format
+    heic = read(saved(red, "HEIF", quality=95, color_primaries=12))
+    assert heic.image.getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=12)
     assert read(saved(red, icc_profile=b"broken")).image.getpixel((0, 0)) == (234, 51, 35)
 
 
@@ -158,6 +160,27 @@ def test_a_tiff_with_a_thumbnail_is_not_a_stack():
     assert read(file.getvalue()).image.tobytes() == photo().tobytes()
 
 
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("planar", [False, True])
+def test_16_bit_colour_tiffs_in_any_layout(planar, byteorder, compression):
+    values = np.asarray(photo()).astype("u2")
+    stored = np.moveaxis(values, 2, 0) if planar else values
+    options = {"photometric": "rgb", "byteorder": byteorder, "compression": compression}
+    options["planarconfig"] = "separate" if planar else "contig"
+    assert (np.asarray(read(tiff(stored * 257, **options)).image) == values).all()
+    dim = io.BytesIO(tiff(stored + 1000, **options))
+    if planar:
+        with pytest.raises(InputError, match="interleaved"):
+            read_photo(dim, window=(1000, 1255))
+    else:
+        assert (np.asarray(read_photo(dim, window=(1000, 1255)).image) == values).all()
+
+
+def test_an_orientation_left_behind_in_xmp_is_ignored():
+    assert read(saved(photo(), "JPEG", xmp=b'<x tiff:Orientation="6"/>')).original == (96, 64)
+
+
 FIVE_BANDS = saved(photo(), "TIFF").replace(b"\x15\1\3\0\1\0\0\0\3", b"\x15\1\3\0\1\0\0\0\5")
 
 
@@ -172,6 +195,9 @@ FIVE_BANDS = saved(photo(), "TIFF").replace(b"\x15\1\3\0\1\0\0\0\3", b"\x15\1\3\
         (saved(photo(), "PDF"), UnsupportedFormat, "PDF"),
         (saved(photo(), "TIFF", save_all=True, append_images=[photo()]), InputError, "stack"),
         (saved(photo().convert("RGBX"), "TIFF"), InputError, "4 bands"),
+        (saved(photo(), "TIFF", tiffinfo={254: 1}), InputError, "begins with a thumbnail"),
+        (saved(photo(), "TIFF", description="ImageJ=1.5\nimages=3\n"), InputError, "stack"),
+        (saved(photo(), "HEIF", transfer_characteristics=16), InputError, "HDR"),
         (FIVE_BANDS, InputError, "5 bands"),
         (saved(np.full((4, 4), 300, "f4"), "TIFF"), InputError, "black and white are unknown"),
         (png(11000, 11000, 8, 2), TooLarge, "11000×11000, over the limit of 120 megapixels"),

@@ -94,6 +94,7 @@ def test_imported_generators_serve_the_pixels_of_plain_pytorch(tmp_path):
         ({"model.model.0.weight": torch.ones(1)}, "a U-Net generator"),
         (cyclegan(norm=nn.BatchNorm2d).state_dict(), "batch norm"),
         ({"model.0.weight": torch.ones(1)}, "a discriminator"),
+        ({"model.1.weight": torch.ones(8, 3, 7, 7)}, "without norms"),
         (cyclegan(channels=1).state_dict(), "1 channels"),
         (cyclegan().state_dict() | {"model.30.weight": torch.ones(1)}, "layout at model.30"),
         (nn.Linear(1, 1), "more than weights"),

@@ -51,6 +51,7 @@ def test_segmentation_loss_weighs_classes_and_skips_unlabelled_pixels():
 
 
 @pytest.mark.parametrize("scale", [1, 0.1])
-def test_latent_loss_gains_nothing_from_shrinking(scale):
-    loss = losses.latent_loss(t(1, 1) * scale, t(1, -1) * scale)
-    assert loss.item() == pytest.approx(2, rel=1e-4)
+def test_relative_latent_loss_gains_nothing_from_shrinking(scale):
+    a, b = t(1, 1) * scale, t(1, -1) * scale
+    assert losses.latent_loss(a, b, relative=False).item() == pytest.approx(2 * scale**2)
+    assert losses.latent_loss(a, b, relative=True).item() == pytest.approx(2, rel=1e-4)

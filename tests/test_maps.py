@@ -11,6 +11,7 @@ from hopmix.models.maps import check_depth, depth_image, label_image, read_depth
 from hopmix.models.modalities import Categorical, Metric, Picture, default_colours
 from hopmix.models.resample import resize_map, restore
 from tests.serving import saved
+from tests.test_images import tiff
 from tests.toys import CLASSES, room
 
 SEG = Categorical(classes=CLASSES, colours=default_colours(4, 0), ignore=0)
@@ -56,6 +57,14 @@ def named(cases):
 )
 def test_depth_in_any_file_is_the_same_metres(data, units):
     assert depth_of(data, units) == pytest.approx(METRES, abs=0.002 if units == 256 else 1e-6)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("dtype", ["u2", "i2", "i4", "f4", "f8"])
+def test_depth_tiffs_of_any_type_and_byte_order(dtype, byteorder, compression):
+    data = tiff(MM.astype(dtype), byteorder=byteorder, compression=compression)
+    assert depth_of(data, 1000) == pytest.approx(METRES)
 
 
 def test_holes():
@@ -111,6 +120,7 @@ def misleading_palette():
     named(
         {
             "palette": (saved(misleading_palette()),),
+            "gif": (saved(label_image(IDS, SEG), "GIF"),),
             "grey": (saved(IDS),),
             "16-bit grey": (saved(IDS.astype("u2")),),
             "grey as rgb": (saved(Image.fromarray(IDS).convert("RGB")),),

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,6 +15,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.mixmatch import Code, Encoder, Unpool, fuse, pool
 from hopmix.models.modalities import Categorical, Metric
 from hopmix.training.camera import View, rotation
+from hopmix.training.inherit import inherited_settings
 from hopmix.training.mixmatch import MixMatchTrainer
 from hopmix.training.pretrained import start_from_vgg16
 from hopmix.training.recipe import load_recipe
@@ -50,11 +50,8 @@ def test_depth_and_labels_are_learnt_without_a_pair_of_them(rooms, tmp_path):
     assert scores["IoU of box"]["depth-to-seg"] > 70
 
 
-def test_a_teacher_labels_the_missing_modality_once(rooms, tmp_path):
-    config = transformers.Dinov2Config(
-        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, patch_size=4, image_size=64
-    )
-    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dino")
+def test_a_teacher_labels_the_missing_modality_once(rooms, dino, tmp_path):
+    shutil.copytree(dino, tmp_path / "dino")
     teacher = f'teacher={{model="{tmp_path / "dino"}",patches=12,epochs=30}}'
     recipe = load_recipe(MixMatchRecipe, "mixmatch-compact", None, [*toys.TINY_MIXMATCH, teacher])
     MixMatchTrainer(recipe, rooms, CPU, tmp_path)
@@ -185,5 +182,8 @@ def test_a_users_own_ignored_id_unit_and_camera_when_fine_tuning(rooms, tmp_path
     seg, depth = tuned.card.modalities["seg"], tuned.card.modalities["depth"]
     assert (seg.classes[0], seg.ignore, tuned.card.fov) == ("wall", 99, 87)
     assert 8 < depth.span[1] <= 10
+    again = inherited_settings(tuned.card)["modalities"]
+    assert (again["seg"]["ignore"], again["depth"]["units_per_meter"]) == (99, 500)
+    assert "ignore" not in inherited_settings(indoor.card)["modalities"]["seg"]
     kernels = (model.encoder("depth").context.fine[0].weight for model in (tuned, indoor))
     torch.testing.assert_close(*kernels, rtol=0, atol=1e-6)

@@ -48,7 +48,7 @@ def test_any_two_nested_folders_of_mixed_files(tmp_path):
             {"a/1.jpg": "JPEG", "a/b/1.HEIC": "HEIF", "2": "WEBP"}.items()
         ):
             write(tmp_path / domain / name, saved(toys.photo(20 + 90 * index, 60), format))
-        for stray in ("notes.txt", "a/._1.jpg", "clip.mp4", "table.xlsx", ".git/HEAD", "Makefile"):
+        for stray in ("notes.txt", "a/._1.jpg", "clip.mp4", "labels.npy", ".git/HEAD", "Makefile"):
             write(tmp_path / domain / stray, b"not a picture")
     folders = [str(tmp_path / "summer"), str(tmp_path / "winter")]
     assert main(["train", "ganhopper", *folders, "--out", str(tmp_path / "out"), *TINY]) == 0

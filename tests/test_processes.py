@@ -76,6 +76,14 @@ def test_a_caller_that_hangs_up_stops_costing_work(server, queue, cat):
     assert queue.connection.keys(f"hopmix:*{job}") == []
 
 
+def test_a_job_that_comes_back_to_its_own_worker_runs_once(server, queue, cat):
+    with long_chain(server.http, cat) as (job, events):
+        queue.push_job_id(job)  # as a peer does when a lease has run out
+        assert_ends_whole(events)
+    wait_for(lambda: job in queue.finished_job_registry)
+    assert "Traceback" not in server.output()
+
+
 def test_a_job_that_is_not_hopmixs_is_never_run(queue, tmp_path):
     job = queue.enqueue("os.mkdir", str(tmp_path / "made"))
     wait_for(lambda: job.get_status() == "failed")

@@ -76,7 +76,7 @@ def test_nothing_is_overwritten_unasked(train, tmp_path, capsys):
     digest = folder.read_card(tmp_path / "out").digest
     assert main(train("out", "--steps", 2, "--set", "hops=2")) == 1
     assert "another hops" in capsys.readouterr().err
-    next((tmp_path / "data/trainA").iterdir()).unlink()
+    toys.photo().save(tmp_path / "data/trainA/0.png")
     assert main(train("out", "--steps", 2)) == 1
     assert "other data" in capsys.readouterr().err
     (tmp_path / "out/checkpoint.pt").unlink()
@@ -87,6 +87,21 @@ def test_nothing_is_overwritten_unasked(train, tmp_path, capsys):
     assert main(train("out", "--steps", 2, "--overwrite", "--keep=last")) == 0
     assert folder.load(tmp_path / "out").card.digest != digest
     assert len(list((tmp_path / "out").glob("*.safetensors"))) == 1
+
+
+def test_a_checkpoint_gives_no_right_to_another_model_or_log(train, tmp_path, capsys):
+    assert main(train("out", "--steps", 1)) == 0
+    assert main(train("out")) == 0
+    assert "from step 1 of 1" in capsys.readouterr().out.splitlines()[-1]
+    other = toys.hopper()
+    folder.save(tmp_path / "out", other.card, other)
+    assert main(train("out", "--steps", 2)) == 1
+    assert "already holds a model" in capsys.readouterr().err
+
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/log.jsonl").write_text("mine")
+    assert main(train("logs", "--steps", 1)) == 1
+    assert (tmp_path / "logs/log.jsonl").read_text() == "mine"
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(

@@ -4,6 +4,7 @@ import pickle
 import random
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,10 +20,24 @@ START_AGAIN = "choose another --out, or pass --overwrite to start again"
 
 @dataclass
 class Position:
+    """Where a run stands. It ends at the first of its budgets, counted over all resumes."""
+
+    run: str
+    """An id that the run's models carry, which tells them from any other in its folder."""
+    replaces: str | None
+    """The digest of a model that the user has asked to overwrite."""
+    budget_minutes: float | None = None
+    budget_steps: int | None = None
     steps: int = 0
     seconds: float = 0
     merit: float | None = None
     """Of the model in the run's folder."""
+
+    @property
+    def progress(self) -> float:
+        by_steps = self.steps / self.budget_steps if self.budget_steps else 0
+        by_time = self.seconds / 60 / self.budget_minutes if self.budget_minutes else 0
+        return min(1, max(by_steps, by_time))
 
 
 def save(out: Path, trainer: Trainer, position: Position) -> None:
@@ -46,21 +61,27 @@ def save(out: Path, trainer: Trainer, position: Position) -> None:
             torch.save(state, file)
 
 
-def restore(out: Path, trainer: Trainer) -> Position | None:
-    """None if the run has saved no step yet, and so has nothing to lose."""
+def _load(out: Path) -> dict[str, Any]:
     try:
         state = torch.load(out / FILE, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise InputError(f"{out / FILE} is damaged: {START_AGAIN}") from error
-    if state.get("version") != VERSION:
+    if not isinstance(state, dict) or state.get("version") != VERSION:
         raise InputError(f"{out / FILE} is not from this version of hopmix: {START_AGAIN}")
-    if not state["position"]["steps"]:
-        return None
+    return state
+
+
+def position_in(out: Path) -> Position | None:
+    return Position(**_load(out)["position"]) if (out / FILE).exists() else None
+
+
+def restore(out: Path, trainer: Trainer) -> None:
+    state = _load(out)
     recipe = trainer.recipe.model_dump(mode="json")
     if changed := [key for key in recipe if recipe[key] != state["recipe"].get(key)]:
         raise InputError(f"the run in {out} has another {', '.join(changed)}: {START_AGAIN}")
     if state["data"] != trainer.fingerprint:
-        raise InputError(f"the run in {out} was made on other data: {START_AGAIN}")
+        raise InputError(f"the run in {out} has other data, or another --from: {START_AGAIN}")
     for name, part in trainer.parts.items():
         part.load_state_dict(state["parts"][name])
     if ranks.rank() < len(state["ranks"]):  # a process that is new to the run keeps its fresh seed
@@ -71,4 +92,3 @@ def restore(out: Path, trainer: Trainer) -> Position | None:
         torch.set_rng_state(own["torch"])
         if own["cuda"] is not None and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(own["cuda"])
-    return Position(**state["position"])

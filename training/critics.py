@@ -25,9 +25,10 @@ HEAD_WIDTH = 64
 class Viewer(nn.Module):
     """Images to views. `backbone` names a transformers ResNet, or is empty for pixels alone."""
 
-    def __init__(self, backbone: str) -> None:
+    def __init__(self, backbone: str, zoom: float = 1) -> None:
         super().__init__()
-        self.resnet = load_pretrained("ResNetModel", backbone) if backbone else None
+        self.zoom = zoom
+        self.resnet = load_pretrained("ResNetModel", backbone, "resnet") if backbone else None
         self.widths: list[int] = []
         if self.resnet:
             self.widths = list(self.resnet.config.hidden_sizes)
@@ -43,6 +44,8 @@ class Viewer(nn.Module):
         # A random shift keeps a generator from fooling the backbone with a pattern on its stride.
         x, y = (random.randint(-jitter, jitter) if jitter else 0 for _ in "xy")
         shifted = F.pad(imagenet_input(images), (x, -x, y, -y))
+        if self.zoom != 1:
+            shifted = F.interpolate(shifted, scale_factor=self.zoom, mode="bilinear")
         views, features = [images], self.resnet.embedder(shifted)
         for stage in self.resnet.encoder.stages:
             features = stage(features)
@@ -94,7 +97,7 @@ class Pool:
         return [torch.stack(column) for column in zip(*shown, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kept": self.kept}
+        return {"kept": [[view.cpu() for view in fake] for fake in self.kept]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kept = state["kept"]

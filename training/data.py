@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -15,12 +15,12 @@ T = TypeVar("T")
 
 VALIDATION_SHARE = 0.1
 SUFFIXES = {
-    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".npy", ".pgm", ".png",
+    ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png",
     ".tif", ".tiff", ".webp",
 }  # fmt: skip
 
 
-def list_files(folder: Path) -> list[Path]:
+def list_files(folder: Path, suffixes: Set[str] = SUFFIXES) -> list[Path]:
     """The files under `folder` that are images by name or by content. Hidden ones are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
@@ -33,7 +33,7 @@ def list_files(folder: Path) -> list[Path]:
             if name[0] != "." and Path(root, name).resolve() not in visited
         )
         found += [Path(root, name) for name in names if name[0] != "."]
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES or _holds_image(path))
+    return sorted(path for path in found if path.suffix.lower() in suffixes or _holds_image(path))
 
 
 def _holds_image(path: Path) -> bool:
@@ -60,8 +60,14 @@ def require_none(problems: Sequence[str]) -> None:
         raise InputError("\n  ".join(["mend or remove these, and start again:", *problems]))
 
 
-def fingerprint(groups: Iterable[Iterable[str]]) -> str:
-    return hashlib.sha256(repr([list(names) for names in groups]).encode()).hexdigest()
+def fingerprint(groups: Iterable[Iterable[Path]], *settings: object) -> str:
+    """Of the files' contents, and of whatever else a run must keep to."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for paths in groups:
+        for path in paths:
+            digest.update(os.fsencode(path.name) + path.read_bytes())
+        digest.update(b"/")
+    return digest.hexdigest()
 
 
 def split(names: Sequence[str], share: float = VALIDATION_SHARE) -> tuple[list[int], list[int]]:

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat
-from torch import Tensor, from_numpy
+from torch import Tensor, from_numpy, get_num_threads
 
 from hopmix.models.decoding import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened
 from hopmix.models.deep import Window, deep_values, full_range
@@ -31,6 +32,8 @@ class Augment(Schema):
     """The range of the photo's short side over the crop's side; below 1 there is a border."""
     tilt: float = Field(ge=0)
     """The largest rotation either way, in degrees."""
+    tint: float = Field(ge=0, le=1)
+    """The share of views that are darkened toward brown, so that a change ignores colour."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,10 @@ class Framing:
         return size
 
     def random_views(self, photos: Sequence[Shelved], augment: Augment) -> Tensor:
-        return _stack([self._random_view(photo, augment) for photo in photos])
+        # Each view has a generator of its own, so the order of the threads cannot change it.
+        chances = [random.Random(random.getrandbits(64)) for _ in photos]
+        with ThreadPoolExecutor(get_num_threads()) as pool:
+            return _stack([*pool.map(partial(self._random_view, augment), photos, chances)])
 
     def fixed_views(self, photos: Sequence[Shelved], at_least: int = 0) -> Tensor:
         """Each photo's centre. At native scale, further crops make up the number `at_least`."""
@@ -68,20 +74,24 @@ class Framing:
         left, top = int(x * (width - self.size + 1)), int(y * (height - self.size + 1))
         return Image.fromarray(photo.read(top, self.size)[:, left : left + self.size])
 
-    def _random_view(self, stored: Shelved, augment: Augment) -> Image.Image:
+    def _random_view(self, augment: Augment, stored: Shelved, chance: random.Random) -> Image.Image:
         if self.native:
-            view = self._crop(stored, random.random(), random.random())
+            view = self._crop(stored, chance.random(), chance.random())
         else:
             photo, size = Image.fromarray(stored.read()), self.size
-            zoom = math.exp(random.uniform(*map(math.log, augment.zoom)))
+            zoom = math.exp(chance.uniform(*map(math.log, augment.zoom)))
             width, height = (round(side * size * zoom / min(photo.size)) for side in photo.size)
             view = photo.resize((width, height), Image.Resampling.BICUBIC)
-            left, top = (random.randint(*sorted([0, side - size])) for side in view.size)
+            left, top = (chance.randint(*sorted([0, side - size])) for side in view.size)
             if augment.tilt:
-                degrees = random.uniform(-augment.tilt, augment.tilt)
+                degrees = chance.uniform(-augment.tilt, augment.tilt)
                 view = view.rotate(degrees, Image.Resampling.BICUBIC)
             view = view.crop((left, top, left + size, top + size))
-        return ImageOps.mirror(view) if random.random() < 0.5 else view
+            if chance.random() < augment.tint:
+                light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.5)
+                gains = np.diag(light * (1 - warmth * np.array([0, 0.5, 1])))
+                view = view.convert("RGB", tuple(np.pad(gains, [(0, 0), (0, 1)]).flat))
+        return ImageOps.mirror(view) if chance.random() < 0.5 else view
 
 
 @dataclass(frozen=True)

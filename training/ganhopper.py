@@ -2,21 +2,25 @@
 
 import random
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hopmix.models.card import HopperCard, UNetSpec
 from hopmix.models.ganhopper import Hopper, UNetGenerator
 from hopmix.models.tensors import best_precision
-from hopmix.training import losses
+from hopmix.training import losses, ranks
 from hopmix.training.average import Average
 from hopmix.training.critics import Critic, Pool, Viewer, Views
-from hopmix.training.data import fingerprint
+from hopmix.training.data import fingerprint, list_files
 from hopmix.training.domains import Framing, load_domains
 from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.inherit import inherit_hopper
+from hopmix.training.muon import KernelMuon, split_kernels
+from hopmix.training.replay import Replay
 from hopmix.training.review_hops import review_hops
 from hopmix.training.shelf import Shelf, Shelved
 from hopmix.training.trainer import (
@@ -44,15 +48,16 @@ class HopperTrainer:
     ) -> None:
         self.recipe, self.device = recipe, device
         self.framing = Framing(recipe.size, recipe.native, max(recipe.augment.zoom))
-        a, b = load_domains(folders, self.framing, Shelf(out))
-        self.fingerprint = fingerprint([a.names, b.names])
+        windows = start.card.windows if start and any(start.card.windows) else None
+        a, b = load_domains(folders, self.framing, Shelf(out), windows)
+        self.fingerprint = fingerprint(map(list_files, folders), start and start.card.digest)
         self.photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [
             self.framing.fixed_views(photos[:MOST_REVIEWED], MOST_REVIEWED).to(device)
             for photos in held_out
         ]
 
-        self.viewer = Viewer(recipe.backbone)
+        self.viewer = Viewer(recipe.backbone, recipe.backbone_zoom)
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window)))
         if start:
@@ -73,15 +78,20 @@ class HopperTrainer:
 
         self.average = Average(self.model, recipe.average)
         self.pools = [Pool(recipe.pool) for _ in "AB"]
-        self.generator_optimizer, self.discriminator_optimizer = (
-            torch.optim.Adam(network.parameters(), recipe.rate, recipe.betas, fused=True)
-            for network in (self.generators, self.discriminators)
-        )
+        # A pool decides on the host, and a group waits for its other members.
+        recordable = device.type == "cuda" and not recipe.pool and not ranks.together()
+        self.replay = Replay() if recordable else None
+        adam = partial(torch.optim.Adam, betas=recipe.betas, fused=True, capturable=recordable)
+        kernels, rest = split_kernels(self.generators, bool(recipe.muon_rate))
+        self.generator_rates: dict[torch.optim.Optimizer, float] = {adam(rest): recipe.rate}
+        if kernels:
+            self.generator_rates[KernelMuon(kernels, decay=0.01, momentum=0.85)] = recipe.muon_rate
+        self.discriminator_optimizer = adam(self.discriminators.parameters())
         self.parts: dict[str, Stateful] = {
             "generators": self.generators,
             "discriminators": self.discriminators,
             "average": self.average,
-            "generator_optimizer": self.generator_optimizer,
+            **{f"optimizer_{i}": optimizer for i, optimizer in enumerate(self.generator_rates)},
             "discriminator_optimizer": self.discriminator_optimizer,
         }
         self.own_parts: dict[str, Stateful] = dict(zip("AB", self.pools, strict=True))
@@ -89,16 +99,24 @@ class HopperTrainer:
     def step(self, progress: float) -> dict[str, Tensor]:
         """One chain each way, with an update of every network after each hop."""
         recipe = self.recipe
-        for optimizer in (self.generator_optimizer, self.discriminator_optimizer):
-            set_rate(optimizer, recipe.rate, progress, recipe.flat, recipe.warm_up)
-        with torch.no_grad(), mixed_precision(self.device):
-            real = [self.viewer(self._batch(photos)) for photos in self.photos]
-        moving = real[::-1]  # moving[d] is on its way to domain d
-        weights, reports = recipe.weights_at(progress), []
-        for hop in range(1, recipe.hops + 1):
-            moving, report = self._generator_update(moving, hop, weights)
-            reports.append(report | self._discriminator_update(real, moving))
+        rates = self.generator_rates | {self.discriminator_optimizer: recipe.rate}
+        for optimizer, rate in rates.items():
+            set_rate(optimizer, rate, progress, recipe.flat, recipe.warm_up)
+        batches = [self._batch(photos) for photos in self.photos]
+        chains = partial(self._chains, recipe.weights_at(progress))
+        report = self.replay(chains, batches) if self.replay else chains(*batches)
         self.average.update(self.model)
+        return report
+
+    def _chains(self, weights: dict[str, float], *batches: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad(), mixed_precision(self.device):
+            real = [self.viewer(batch) for batch in batches]
+        moving, reports = real[::-1], []  # moving[d] is on its way to domain d
+        for hop in range(1, self.recipe.hops + 1):
+            urgency = self.recipe.urgency(hop)
+            now = weights | {"adversarial": urgency * weights["adversarial"]}
+            moving, report = self._generator_update(moving, hop, now)
+            reports.append(report | self._discriminator_update(real, moving, urgency))
         return _mean(reports)
 
     def _generator_update(
@@ -108,7 +126,7 @@ class HopperTrainer:
         with mixed_precision(self.device):
             moved, terms = zip(*(self._hop(moving[d], d, hop) for d in (0, 1)), strict=True)
         total = [weights[name] * loss for side in terms for name, loss in side.items()]
-        descend(total, self.generators, self.generator_optimizer)
+        descend(total, self.generators, *self.generator_rates)
         return [[view.detach() for view in views] for views in moved], _mean(terms)
 
     def _hop(self, views: Views, target: int, hop: int) -> tuple[Views, dict[str, Tensor]]:
@@ -119,7 +137,8 @@ class HopperTrainer:
             levels = forth.encode(before)
             after = forth.decode(before, levels)
             predicted = self.guides[target](levels[-1])
-            terms["guidance"] = losses.guidance_loss(predicted, views[GUIDE_VIEW])
+            features = F.adaptive_avg_pool2d(views[GUIDE_VIEW], predicted.shape[2:])
+            terms["guidance"] = losses.guidance_loss(predicted, features)
         else:
             after = forth(before).float()
         moved = self.viewer(after)
@@ -130,7 +149,9 @@ class HopperTrainer:
             "smoothness": losses.smoothness_loss(before, after),
         }
 
-    def _discriminator_update(self, real: list[Views], fake: list[Views]) -> dict[str, Tensor]:
+    def _discriminator_update(
+        self, real: list[Views], fake: list[Views], urgency: float
+    ) -> dict[str, Tensor]:
         self.discriminators.requires_grad_(True)
         with mixed_precision(self.device):
             terms = {
@@ -141,7 +162,8 @@ class HopperTrainer:
             }
             a, b = (self.hybrid(views[0]) for views in real)
             terms["D_H"] = losses.discriminator_loss([b], [a])
-        descend(terms.values(), self.discriminators, self.discriminator_optimizer)
+        total = [urgency * terms["D_A"], urgency * terms["D_B"], terms["D_H"]]
+        descend(total, self.discriminators, self.discriminator_optimizer)
         return {name: loss.detach() for name, loss in terms.items()}
 
     def _batch(self, photos: list[Shelved]) -> Tensor:

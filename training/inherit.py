@@ -8,6 +8,8 @@ from hopmix.models.card import Card, HopperCard
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import Hopper
 from hopmix.models.mixmatch import MixMatch
+from hopmix.models.modalities import Categorical, Modality
+from hopmix.training.scenes import names_no_class
 
 SAME_SHAPE = "--from needs the architecture of its model: leave that out of the recipe"
 
@@ -15,11 +17,23 @@ SAME_SHAPE = "--from needs the architecture of its model: leave that out of the 
 def inherited_settings(card: Card) -> dict[str, Any]:
     """The part of a recipe that a model's card settles."""
     if not isinstance(card, HopperCard):
-        return card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+        modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
+        settings = card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+        return settings | {"modalities": modalities}
     keys = {"size", "hops", "generator", "hybrid"}
     settings = card.model_dump(include=keys, exclude_none=True)
     settings |= {"names": card.domains, "native": card.native}
     return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
+
+
+def _reading(modality: Modality) -> dict[str, Any]:
+    """How a modality's files are read, without what the data itself says."""
+    named = (
+        isinstance(modality, Categorical)
+        and modality.ignore == 0
+        and names_no_class(modality.classes[0])
+    )
+    return modality.model_dump(exclude={"classes", "colours", "span", *["ignore"] * named})
 
 
 def inherit_hopper(model: Hopper, start: Hopper) -> None:

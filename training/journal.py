@@ -11,12 +11,19 @@ from tqdm import tqdm
 from hopmix.training.trainer import Review
 
 CURVE_STEPS = 10
+OUTPUTS = ("log.jsonl", "samples/step-*.png", "tensorboard/events.out.*")
 
 
 class Journal:
     def __init__(self, out: Path, steps: int, progress: float) -> None:
         self.out = out
         self.totals: dict[str, tuple[float, int]] = {}
+        if steps:
+            tqdm.write(f"Resuming {out} at step {steps}")
+        else:
+            (out / OUTPUTS[0]).write_text("")  # emptied and not removed, since it is the run's lock
+            for old in (path for pattern in OUTPUTS[1:] for path in out.glob(pattern)):
+                old.unlink()
         (out / "samples").mkdir(exist_ok=True)
         # What a killed run logged past its checkpoint is about to happen again.
         self.board = SummaryWriter(str(out / "tensorboard"), purge_step=steps + 1, flush_secs=10)

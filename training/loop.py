@@ -2,9 +2,10 @@
 
 import fcntl
 import math
+import secrets
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -17,9 +18,10 @@ from hopmix.models.card import Provenance
 from hopmix.models.errors import InputError
 from hopmix.training import checkpoint, ranks
 from hopmix.training.checkpoint import START_AGAIN, Position
-from hopmix.training.journal import Journal
+from hopmix.training.journal import OUTPUTS, Journal
 from hopmix.training.trainer import Trainer, seed_everything
 
+DEFAULT_MINUTES = 60
 PATIENCE = 0.25
 """The share of a run after which a review's warning is worth showing."""
 
@@ -29,17 +31,12 @@ class Run:
     out: Path
     minutes: float | None = None
     steps: int | None = None
-    """The run ends at whichever of `minutes` and `steps` comes first, counted over all resumes."""
+    """With neither budget, a resumed run keeps its own and a new one gets DEFAULT_MINUTES."""
     reviews: int = 20
     keep: Literal["best", "last"] = "best"
     save_seconds: float = 120
     overwrite: bool = False
     provenance: Provenance = field(default_factory=Provenance)
-
-    def progress(self, position: Position) -> float:
-        by_steps = position.steps / self.steps if self.steps else 0
-        by_time = position.seconds / 60 / self.minutes if self.minutes else 0
-        return min(1, max(by_steps, by_time))
 
 
 def train(prepare: Callable[[], Trainer], run: Run) -> None:
@@ -47,64 +44,70 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
     with ExitStack() as stack:
         first, journal = not ranks.rank(), None
         with ranks.first_goes_first():
-            resumes = _claim(run, stack) if first else None
+            claimed = _claim(run, stack) if first else None
             trainer = prepare()
+        position: Position = ranks.gather(claimed)[0]
         if not first:
             seed_everything(torch.initial_seed() + ranks.rank())  # the same weights, other batches
-        position = checkpoint.restore(run.out, trainer) if ranks.gather(resumes)[0] else None
-        if not position:
-            position = Position()
-            if first:
-                _clear(run.out)
-            # A checkpoint before any model, so that a killed run is never taken for a finished one.
+        if position.steps:
+            checkpoint.restore(run.out, trainer)
+        else:
+            # A checkpoint before anything else, which marks what follows as this run's own.
             checkpoint.save(run.out, trainer, position)
         if first:
-            if position.steps:
-                tqdm.write(f"Resuming {run.out} at step {position.steps}")
-            journal = Journal(run.out, position.steps, run.progress(position))
+            journal = Journal(run.out, position.steps, position.progress)
             stack.enter_context(closing(journal))
 
         saved = position.seconds
-        while (before := run.progress(position)) < 1:
+        while (before := position.progress) < 1:
             losses = _step(trainer, run, position)
-            after = run.progress(position)
-            due = int(after * run.reviews) > int(before * run.reviews)
+            due = int(position.progress * run.reviews) > int(before * run.reviews)
             if journal:
-                journal.step(position.steps, after, losses)
+                journal.step(position.steps, position.progress, losses)
                 if due:
                     _review(trainer, run, position, journal)
             if due or position.seconds - saved >= run.save_seconds:
                 checkpoint.save(run.out, trainer, position)
                 saved = position.seconds
+        if first and position.merit is None:  # the budget was lowered to before any review
+            assert journal is not None
+            _review(trainer, run, position, journal)
     if first:
         kept = folder.read_card(run.out).training.steps
         print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
 
 
-def _claim(run: Run, stack: ExitStack) -> bool:
-    """Take the folder for this run alone, and say whether it has a checkpoint to go on from."""
-    resumes = (run.out / checkpoint.FILE).exists() and not run.overwrite
-    if (run.out / folder.CARD_FILE).exists() and not (resumes or run.overwrite):
-        raise InputError(f"{run.out} already holds a model: {START_AGAIN}")
-    run.out.mkdir(parents=True, exist_ok=True)
-    log = stack.enter_context((run.out / "log.jsonl").open("a"))
+def _claim(run: Run, stack: ExitStack) -> Position:
+    """Take the folder for this run alone, and say where the run stands."""
+    out = run.out
+    found = None if run.overwrite else checkpoint.position_in(out)
+    card = None
+    with suppress(InputError):
+        card = folder.read_card(out)
+    if not run.overwrite:
+        ours = found and card and (card.training.run == found.run or card.digest == found.replaces)
+        if (out / folder.CARD_FILE).exists() and not ours:
+            raise InputError(f"{out} already holds a model: {START_AGAIN}")
+        if not found and any(p.stat().st_size for name in OUTPUTS for p in out.glob(name)):
+            raise InputError(f"{out} holds the logs of something else: {START_AGAIN}")
+
+    out.mkdir(parents=True, exist_ok=True)
+    log = stack.enter_context((out / "log.jsonl").open("a"))
     try:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise InputError(f"another run is training into {run.out}: choose another --out") from None
-    return resumes
-
-
-def _clear(out: Path) -> None:
-    for pattern in ("samples/step-*.png", "tensorboard/events.out.*"):
-        for old in out.glob(pattern):
-            old.unlink()
-    (out / "log.jsonl").write_text("")
+        raise InputError(f"another run is training into {out}: choose another --out") from None
+    position = found or Position(secrets.token_hex(8), card.digest if card else None)
+    if run.minutes or run.steps:
+        position.budget_minutes, position.budget_steps = run.minutes, run.steps
+    elif not found:
+        position.budget_minutes = DEFAULT_MINUTES
+    return position
 
 
 def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
     began = time.monotonic()
-    losses = {name: loss.item() for name, loss in trainer.step(run.progress(position)).items()}
+    losses = {name: loss.item() for name, loss in trainer.step(position.progress).items()}
     # Every process must see the same clock and losses, to stop at the same step.
     shared = torch.tensor([time.monotonic() - began, *losses.values()], dtype=torch.float64)
     ranks.average([shared])
@@ -126,10 +129,12 @@ def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
 def _review(trainer: Trainer, run: Run, position: Position, journal: Journal) -> None:
     review, minutes = trainer.review(), round(position.seconds / 60, 1)
     journal.review(position.steps, minutes, review)
-    if review.warning and run.progress(position) >= PATIENCE:
+    if review.warning and position.progress >= PATIENCE:
         tqdm.write(f"At step {position.steps}, {review.warning}")
     if run.keep == "last" or position.merit is None or review.merit >= position.merit:
-        position.merit = review.merit if math.isfinite(review.merit) else None
+        position.merit = review.merit if math.isfinite(review.merit) else -math.inf
         card, network = trainer.export()
-        spent = run.provenance.model_copy(update={"steps": position.steps, "minutes": minutes})
+        spent = run.provenance.model_copy(
+            update={"run": position.run, "steps": position.steps, "minutes": minutes}
+        )
         folder.save(run.out, card.model_copy(update={"training": spent}), network)

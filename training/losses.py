@@ -57,7 +57,9 @@ def berhu_loss(error: Tensor, known: Tensor) -> Tensor:
     return torch.where(size <= c, size, (size**2 + c**2) / (2 * c)).sum() / known.sum().clamp_min(1)
 
 
-def latent_loss(a: Tensor, b: Tensor) -> Tensor:
-    """L2 between paired latents, over their mean square so that shrinking both gains nothing."""
+def latent_loss(a: Tensor, b: Tensor, relative: bool) -> Tensor:
+    """L2 between paired latents. `relative` to their mean square, shrinking both gains nothing."""
     a, b = a.float(), b.float()
-    return 2 * F.mse_loss(a, b) / (a.square().mean() + b.square().mean() + 1e-8)
+    return F.mse_loss(a, b) / (
+        (a.square().mean() + b.square().mean() + 1e-8) / 2 if relative else 1
+    )

@@ -5,6 +5,7 @@ A *group* is one of the two sets, named after the modality that it pairs with th
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from hopmix.training.average import Average
 from hopmix.training.batches import Batch, Sampler, kept_size
 from hopmix.training.data import fingerprint, split
 from hopmix.training.inherit import inherit_coders
-from hopmix.training.muon import KernelMuon, muon_kernels
+from hopmix.training.muon import KernelMuon, split_kernels
 from hopmix.training.objective import Objective
 from hopmix.training.pretrained import start_from_vgg16
 from hopmix.training.review_maps import review_maps
@@ -57,6 +58,8 @@ class MixMatchTrainer:
         self.recipe, self.device = recipe, device
         dataset = load_dataset(data, recipe.modalities, kept_size(recipe.size), Shelf(out))
         self.card = card = recipe.card(dataset)
+        files = ([p for scene in group for p in scene.paths] for group in dataset.scenes.values())
+        self.fingerprint = fingerprint(files, card.modalities, start and start.card.digest)
         self._share_out(dataset, out)
 
         seed_everything(recipe.seed)
@@ -74,12 +77,12 @@ class MixMatchTrainer:
         self.average = Average(self.model, recipe.average)
 
         adam = partial(torch.optim.AdamW, betas=recipe.betas, weight_decay=recipe.decay, fused=True)
-        kernels = muon_kernels(self.networks) if recipe.muon else []
-        rest = [p for p in self.networks.parameters() if not any(p is k for k in kernels)]
+        kernels, rest = split_kernels(self.networks, recipe.muon)
         self.optimizers: list[torch.optim.Optimizer] = [adam(rest)]
         if kernels:
             self.optimizers.append(KernelMuon(kernels, recipe.decay))
         self.critic_optimizer = adam([{"params": self.critics.parameters()}])
+        self.pseudo = False
         self.own_parts: dict[str, Stateful] = {}
         self.parts: dict[str, Stateful] = {
             "networks": self.networks,
@@ -93,7 +96,6 @@ class MixMatchTrainer:
         """Split each set, and give its scenes their lessons."""
         recipe, card = self.recipe, self.card
         names = {group: [s.name for s in scenes] for group, scenes in dataset.scenes.items()}
-        self.fingerprint = fingerprint([*names.values(), [repr(card.modalities)]])
         splits = {group: split(names[group], recipe.validation) for group in names}
         training = {g: [dataset.scenes[g][i] for i in kept] for g, (kept, _) in splits.items()}
         lessons: dict[str, list[Lesson]] = {group: [{}] * len(names[group]) for group in names}
@@ -118,7 +120,8 @@ class MixMatchTrainer:
         recipe = self.recipe
         for optimizer in (*self.optimizers, self.critic_optimizer):
             set_rate(optimizer, recipe.rate, progress, recipe.flat)
-        routes = plan(recipe, self.card, pseudo=progress >= recipe.pseudo_from)
+        self.pseudo = progress >= recipe.pseudo_from
+        routes = plan(recipe, self.card, self.pseudo)
         batches = {g: self._draw(g, [r for r in routes if r.group == g]) for g in self.samplers}
         judged = []
         with mixed_precision(self.device):
@@ -189,7 +192,8 @@ class MixMatchTrainer:
             if name == group and weights.latent and (group, anchor) in encoded:
                 pairs = list(zip(levels, encoded[group, anchor][0], strict=True))
                 for a, b in pairs[-self.recipe.aligned :]:
-                    yield "latent", weights.latent, losses.latent_loss(a[: len(b)], b[: len(a)])
+                    loss = losses.latent_loss(a[: len(b)], b[: len(a)], self.recipe.relative)
+                    yield "latent", weights.latent, loss
             if name in (group, anchor) and GUIDE in batches[group].signals:
                 features = batches[group].signals[GUIDE][: len(levels[-1])]
                 predicted = self.guide(levels[-1])[:, : features.shape[1]]
@@ -224,7 +228,9 @@ class MixMatchTrainer:
         return from_output(model.decode(route.target, code), self.card.modalities[route.target])
 
     def review(self) -> Review:
-        return review_maps(self.average.network, self.held_out)
+        review = review_maps(self.average.network, self.held_out)
+        # With no teacher, no score shows what pseudo-pairs add: rank any model with them first.
+        return replace(review, merit=review.merit + (self.pseudo and not self.recipe.teacher))
 
     def export(self) -> tuple[MixMatchCard, MixMatch]:
         return self.card, self.average.network

@@ -13,7 +13,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
-def load_pretrained(auto_class: str, name: str) -> Any:
+def load_pretrained(auto_class: str, name: str, kind: str | None = None) -> Any:
     """A frozen transformers model, from a folder or downloaded from the Hugging Face hub."""
     try:
         import transformers
@@ -25,16 +25,21 @@ def load_pretrained(auto_class: str, name: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
+        found = transformers.AutoConfig.from_pretrained(name).model_type
+        if kind and found != kind:
+            raise ValueError(f"it is a {found} model, where a {kind} is needed")
         model = getattr(transformers, auto_class).from_pretrained(name)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot load the pretrained model {name}: {error}") from error
     return model.eval().requires_grad_(False)
 
 
 def imagenet_input(images: Tensor) -> Tensor:
     """N×3×H×W in [-1, 1], normalised as ImageNet models expect."""
-    mean, std = (images.new_tensor(v).view(3, 1, 1) for v in (IMAGENET_MEAN, IMAGENET_STD))
-    return (images - (2 * mean - 1)) / (2 * std)
+    # Plain numbers, since a CUDA graph cannot record a copy to the device.
+    bands = zip(images.split(1, dim=1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
+    normalised = torch.cat([(band - (2 * mean - 1)) / (2 * std) for band, mean, std in bands], 1)
+    return normalised.contiguous(memory_format=torch.channels_last)
 
 
 def start_from_vgg16(encoder: nn.Module, path: Path) -> None:

@@ -20,11 +20,12 @@ from hopmix.models.tensors import pick_device
 def joined(device_name: str) -> Iterator[torch.device]:
     """This process's device, for as long as it is one of the group."""
     device = pick_device(device_name)
-    together = dist.is_torchelastic_launched()
+    launched = dist.is_torchelastic_launched()
     if device.type == "cuda":
-        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}") if together else device
+        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}") if launched else device
         torch.cuda.set_device(device)
-    if not together:
+        torch.backends.cudnn.benchmark = True  # a run keeps to a few shapes
+    if not launched:
         yield device
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -37,6 +38,10 @@ def joined(device_name: str) -> Iterator[torch.device]:
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
+
+
+def together() -> bool:
+    return dist.is_initialized()
 
 
 def barrier() -> None:

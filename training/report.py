@@ -1,23 +1,32 @@
 """What an evaluation found."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from PIL import Image
 
+from hopmix.training.figures import Figure
+
+Row = dict[str, float | Figure]
+
 
 @dataclass(frozen=True)
 class Report:
-    scores: dict[str, dict[str, float]]
-    """Figures by row, then by column."""
+    scores: Mapping[str, Mapping[str, float | Figure]]
+    """By row, then by column."""
     grid: Image.Image
 
-    def rounded(self) -> dict[str, dict[str, float]]:
+    def rounded(self) -> dict[str, dict[str, object]]:
+        """For JSON, where a figure is its value and the two ends of its interval."""
         return {
-            row: {column: round(value, 3) for column, value in figures.items()}
-            for row, figures in self.scores.items()
+            name: {
+                column: [round(v, 3) for v in cell] if isinstance(cell, Figure) else round(cell, 3)
+                for column, cell in row.items()
+            }
+            for name, row in self.scores.items()
         }
 
     def markdown(self) -> str:
@@ -25,7 +34,7 @@ class Report:
         lines = []
         for columns, rows in groupby(self.scores.items(), lambda row: tuple(row[1])):
             table = [["", *columns], ["---"] * (1 + len(columns))]
-            table += [[name, *(f"{value:.3g}" for value in row.values())] for name, row in rows]
+            table += [[name, *map(_cell, row.values())] for name, row in rows]
             lines += [*(f"| {' | '.join(cells)} |" for cells in table), ""]
         return "\n".join(lines)
 
@@ -33,3 +42,7 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "scores.json").write_text(json.dumps(self.rounded(), indent=2) + "\n")
         self.grid.save(folder / "grid.png")
+
+
+def _cell(cell: float | Figure) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(*cell) if isinstance(cell, Figure) else f"{cell:.3g}"

@@ -14,7 +14,9 @@ from pydantic import (
 )
 
 from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchSpec
-from hopmix.models.modalities import Modality, ModalityName
+from hopmix.models.errors import InputError
+from hopmix.models.geometry import FARTHEST, NEAREST
+from hopmix.models.modalities import Metric, Modality, ModalityName
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.camera import Shake
 from hopmix.training.scenes import Dataset
@@ -58,6 +60,7 @@ class MixMatchRecipe(Schema):
     efforts: dict[Kinds, Effort]
     pseudo_from: float = Field(ge=0, le=1)
     aligned: PositiveInt
+    relative: bool
     noise: NonNegativeFloat
     alpha: float = Field(ge=0, le=1)
     balance: NonNegativeFloat
@@ -81,6 +84,14 @@ class MixMatchRecipe(Schema):
         return self
 
     def card(self, dataset: Dataset) -> MixMatchCard:
+        for name, modality in dataset.modalities.items():
+            if self.coder.geometry and isinstance(modality, Metric) and modality.span:
+                near, far = modality.span
+                if far < NEAREST or far > FARTHEST:
+                    raise InputError(
+                        f"{name} reads as {near:g} to {far:g} m, outside {NEAREST} to {FARTHEST:g} "
+                        "m: give --units-per-meter, or --set coder.geometry=false"
+                    )
         return MixMatchCard(
             modalities=dataset.modalities,
             anchor=dataset.anchor,

@@ -17,9 +17,10 @@ from hopmix.models.maps import read_depth, read_labels
 from hopmix.models.modalities import Categorical, Metric, Modality, default_colours
 from hopmix.models.resample import Map, picture_map, resize_map, same_shape, size_of
 from hopmix.models.schema import explain
-from hopmix.training.data import list_files, read_all, require_none
+from hopmix.training.data import SUFFIXES, list_files, read_all, require_none
 from hopmix.training.shelf import Shelf
 
+MAP_SUFFIXES = {*SUFFIXES, ".npy", ".pgm"}
 UNLABELLED_NAMES = {"unlabelled", "unlabeled", "void", "ignore", "__ignore__"}
 
 
@@ -31,6 +32,7 @@ class Scene:
     maps: Mapping[str, Map]
     size: Size
     """Of its files."""
+    paths: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def load_scenes(
     """The scenes under `folder`, whose files are matched by their path without its suffix."""
     files: dict[str, dict[str, Path]] = {}
     for name in modalities:
-        for path in list_files(folder / name):
+        for path in list_files(folder / name, MAP_SUFFIXES):
             found = files.setdefault(path.relative_to(folder / name).with_suffix("").as_posix(), {})
             if name in found:
                 problems.append(f"{path}: it has the same name as {found[name].name}")
@@ -104,7 +106,7 @@ def load_scenes(
         if missing := [f"{folder / name}/" for name in modalities if name not in paths]:
             problems.append(f"{next(iter(paths.values()))}: no file in {missing[0]} matches it")
         elif scene := _read_scene(stem, paths, modalities, largest, problems):
-            scenes.append(replace(scene, maps=shelf.put_all(scene.maps)))
+            scenes.append(replace(scene, maps=shelf.put_all(scene.maps), paths=(*paths.values(),)))
     return scenes
 
 
@@ -136,8 +138,12 @@ def _read(modality: Modality, file: IO[bytes]) -> Map:
     if isinstance(modality, Categorical):
         return read_labels(file, modality)
     if isinstance(modality, Metric):
-        return read_depth(file, integer_units=modality.units_per_meter)[0]
+        return read_depth(file, modality.units_per_meter)[0]
     return picture_map(read_photo(file).image, modality.channels)
+
+
+def names_no_class(name: str) -> bool:
+    return name.strip().lower() in UNLABELLED_NAMES
 
 
 def _with_classes(modality: Modality, data: Path) -> Modality:
@@ -153,7 +159,7 @@ def _with_classes(modality: Modality, data: Path) -> Modality:
         raise InputError(f"cannot read {path}, a JSON list of class names: {error}") from error
     if len(classes) < 2:
         raise InputError(f"{path} needs at least two classes")
-    if modality.ignore is None and classes[0].strip().lower() in UNLABELLED_NAMES:
+    if modality.ignore is None and names_no_class(classes[0]):
         values["ignore"] = 0
     values["colours"] = modality.colours or default_colours(len(classes), values["ignore"])
     return Categorical.model_validate(values)

@@ -69,7 +69,7 @@ class Teacher:
         self, spec: TeacherSpec, dataset: Dataset, device: torch.device, shelf: Shelf
     ) -> None:
         self.spec, self.dataset, self.device = spec, dataset, device
-        self.backbone = load_pretrained("AutoModel", spec.model).to(device)
+        self.backbone = load_pretrained("Dinov2Model", spec.model, "dinov2").to(device)
         patch = self.backbone.config.patch_size
         self.grid = max(1, round(spec.patches / dataset.aspect)), spec.patches
         self.pixels = self.grid[0] * patch, self.grid[1] * patch
@@ -157,7 +157,8 @@ def lessons_for(
     out: Path,
 ) -> dict[str, list[Lesson]]:
     """The teacher's lessons, which are kept in `out` for as long as its inputs stay the same."""
-    key = hashlib.sha256(repr((spec, size, [len(scenes) for scenes in training.values()])).encode())
+    names = [[scene.name for scene in scenes] for scenes in training.values()]
+    key = hashlib.sha256(repr((spec, size, names, dataset.modalities)).encode())
     for scenes in dataset.scenes.values():
         for scene in scenes:
             for values in scene.maps.values():

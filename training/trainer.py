@@ -39,7 +39,7 @@ class Trainer(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Of the data's file names, so that a run is not resumed on other data."""
+        """Of the data and the starting model, so that a run is not resumed on other data."""
 
     @property
     def parts(self) -> Mapping[str, Stateful]:

@@ -65,12 +65,10 @@ class Catalog:
             self._replace(name, None)
             log.info("No longer serving %s", name)
         for name, path in paths.items():
-            with suppress(OSError):  # a file went while it was looked at: look again next time
-                files = [path / folder.CARD_FILE, *sorted(path.glob("*.safetensors"))]
-                stamp = [(f, (s := f.stat()).st_ino, s.st_size, s.st_ctime_ns) for f in files]
-                if self._seen.get(name) != stamp:
-                    self._seen[name] = stamp
-                    self._reload(name, path)
+            stamp = [*map(_stamp, [path / folder.CARD_FILE, *sorted(path.glob("*.safetensors"))])]
+            if self._seen.get(name) != stamp:
+                self._seen[name] = stamp
+                self._reload(name, path)
         oldest = time.monotonic() - OLD_SECONDS
         self.versions = {
             name: kept[: 1 + MOST_OLD]
@@ -97,3 +95,11 @@ class Catalog:
         others = {key: versions for key, versions in self.versions.items() if key != name}
         kept = [new, *old] if new else old
         self.versions = others | ({name: kept} if kept else {})
+
+
+def _stamp(path: Path) -> object:
+    """Something that changes when the file does."""
+    with suppress(OSError):
+        status = path.stat()
+        return path, status.st_ino, status.st_size, status.st_ctime_ns
+    return None

@@ -7,10 +7,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-# OpenVINO reports each import to its makers unless this module is missing.
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-import openvino  # noqa: E402
-
 BATCH_PIXELS = 128 * 128
 """One image: a batch costs a CPU as much as its images do one by one, and delays first frames."""
 
@@ -19,6 +15,10 @@ def prepare(
     network: nn.Module, example: Sequence[Tensor], precision: str, threads: int
 ) -> Callable[..., Sequence[Tensor]]:
     """`network` for any batch and size, so that no request waits for a compile."""
+    # OpenVINO reports each import to its makers unless this module is missing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the converter's use of torch.jit.trace
         graph = openvino.convert_model(

@@ -32,9 +32,8 @@ class Engine:
         """The model, resident and warmed up."""
         if isinstance(model, Hopper):
             return HopStep(model, self.device, partial(self._prepare, self.precision))
-        # In bf16 OpenVINO rounds a pooling's input and output differently, and loses the indices.
-        precision = self.precision if self.device.type == "cuda" else "fp32"
-        return PredictionStep(model, self.device, partial(self._prepare, precision))
+        # bf16 would band depth, and in it OpenVINO loses the pooling indices.
+        return PredictionStep(model, self.device, partial(self._prepare, "fp32"))
 
     def _prepare(self, precision: str, module: nn.Module, example: Sequence[Tensor]) -> Network:
         if self.device.type == "cuda":

@@ -82,12 +82,19 @@ class BatchingWorker(SimpleWorker):
 
     def _admit(self, job: Job) -> None:
         with self.books:
+            # After a stall that outlasted its lease, a job can come back to the worker that has it.
+            if again := self.running.get(job.id):
+                with self.connection.pipeline() as pipe:
+                    self.cleanup_execution(job, pipe, again[1])
+                    pipe.execute()
             self.running[job.id] = job, self.prepare_execution(job)
             try:
                 self.prepare_job_execution(job, remove_from_intermediate_queue=True)
                 task = TASK.validate_python(job.kwargs) if job.func_name == store.FUNCTION else None
             except (ValidationError, DeserializationError):
                 task = None
+        if again:
+            return
         step = self.catalog.find(task) if task else None
         if not task:
             self._refuse(job, Failure(500, "the worker does not know this kind of job: upgrade it"))
@@ -157,7 +164,10 @@ class BatchingWorker(SimpleWorker):
     def _watch(self) -> None:
         """Load changed models from a thread, so that running chains do not wait for a compile."""
         while not self.ended.wait(1):
-            self.catalog.refresh()
+            try:
+                self.catalog.refresh()
+            except OSError as error:
+                log.error("Cannot look for changed models: %s", error)
 
     def _renew(self) -> None:
         with self.books, self.connection.pipeline() as pipe:
@@ -173,7 +183,10 @@ class BatchingWorker(SimpleWorker):
             self.store.withdraw(self.name)
         else:
             self.store.announce(self.name, self.catalog.cards())
-        # Without RQ's maintenance lock, which a killed worker would hold for 15 minutes.
+        # A killed worker would hold RQ's two locks for minutes: skip one, and shorten the other.
+        lock = self.queue.started_job_registry.cleanup_lock_key
+        if self.connection.ttl(lock) > store.LEASE_SECONDS:
+            self.connection.expire(lock, store.LEASE_SECONDS)
         clean_registries(self.queue)
         worker_registration.clean_worker_registry(self.queue)
         self.queue.intermediate_queue.cleanup(self, self.queue)

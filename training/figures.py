@@ -1,0 +1,65 @@
+"""The figures of a GANHopper evaluation, each with its 95% interval."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Z = 1.96
+
+
+class Figure(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def share(hits: Tensor) -> Figure:
+    """With Wilson's interval, which holds near 0 and 1."""
+    n, p = len(hits), hits.float().mean().item()
+    centre, spread = p + Z**2 / (2 * n), Z * math.sqrt(p * (1 - p) / n + (Z / (2 * n)) ** 2)
+    return Figure(p, *((centre + sign * spread) / (1 + Z**2 / n) for sign in (-1, 1)))
+
+
+def mean(values: Tensor) -> Figure:
+    return _around(values.mean().item(), values.std().item() / math.sqrt(len(values)))
+
+
+def kid(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The unbiased kernel distance, then the same with each row of `x`, and of `y`, left out."""
+
+    def kernel(a: Tensor, b: Tensor) -> Tensor:
+        return (a.double() @ b.double().T / a.shape[1] + 1) ** 3
+
+    n, m, across = len(x), len(y), kernel(x, y)
+    xx, yy = (kernel(a, a).fill_diagonal_(0).sum(1) for a in (x, y))
+
+    def distance(xx: Tensor, yy: Tensor, xy: Tensor, n: int, m: int) -> Tensor:
+        return xx / (n * (n - 1)) + yy / (m * (m - 1)) - 2 * xy / (n * m)
+
+    return (
+        distance(xx.sum(), yy.sum(), across.sum(), n, m),
+        distance(xx.sum() - 2 * xx, yy.sum(), across.sum() - across.sum(1), n - 1, m),
+        distance(xx.sum(), yy.sum() - 2 * yy, across.sum() - across.sum(0), n, m - 1),
+    )
+
+
+def gap_closed(inputs: Tensor, outputs: Tensor, real: Tensor) -> Figure:
+    """1 − KID(outputs, real) / KID(inputs, real), with a jackknife over both sets of photos."""
+    pairs = zip(kid(outputs, real), kid(inputs, real), strict=True)
+    value, *left_out = (1 - after / before for after, before in pairs)
+    variance = sum((len(each) - 1) * each.var(correction=0).item() for each in left_out)
+    return _around(value.item(), math.sqrt(variance))
+
+
+def likeness(inputs: Tensor, outputs: Tensor) -> Figure:
+    """The share of outputs whose nearest input, at 16×16, is their own."""
+    small_in, small_out = (F.adaptive_avg_pool2d(x, 16).flatten(1) for x in (inputs, outputs))
+    nearest = torch.cdist(small_out, small_in).argmin(1)
+    return share(nearest == torch.arange(len(inputs), device=inputs.device))
+
+
+def _around(value: float, error: float) -> Figure:
+    return Figure(value, value - Z * error, value + Z * error)

@@ -75,7 +75,7 @@ def test_native_crops_are_never_resampled(tmp_path):
         write(tmp_path / f"{name}.png", saved(board))
     framing = Framing(32, native=True)
     (domain,) = load_domains([tmp_path], framing, Shelf())
-    views = framing.random_views(domain.photos * 4, Augment(zoom=(1.3, 1.6), tilt=10))
+    views = framing.random_views(domain.photos * 4, Augment(zoom=(1.3, 1.6), tilt=10, tint=1))
     assert (views.diff().abs() == 2).all()
     assert framing.fixed_views(domain.photos, at_least=6).shape == (6, 3, 32, 32)
 

@@ -32,8 +32,10 @@ class Augment(Schema):
     """The range of the photo's short side over the crop's side; below 1 there is a border."""
     tilt: float = Field(ge=0)
     """The largest rotation either way, in degrees."""
+    drift: float = Field(1000, ge=0)
+    """How far a crop may lie from the photo's centre, in sides of the crop."""
     tint: float = Field(ge=0, le=1)
-    """The share of views that are darkened toward brown, so that a change ignores colour."""
+    """The share of views that are browned and streaked, so that a change ignores the coat."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,16 @@ class Framing:
             zoom = math.exp(chance.uniform(*map(math.log, augment.zoom)))
             width, height = (round(side * size * zoom / min(photo.size)) for side in photo.size)
             view = photo.resize((width, height), Image.Resampling.BICUBIC)
-            left, top = (chance.randint(*sorted([0, side - size])) for side in view.size)
+            slack = [(side - size) / 2 for side in view.size]
+            left, top = (
+                round(s + chance.uniform(-1, 1) * min(abs(s), augment.drift * size)) for s in slack
+            )
             if augment.tilt:
                 degrees = chance.uniform(-augment.tilt, augment.tilt)
                 view = view.rotate(degrees, Image.Resampling.BICUBIC)
             view = view.crop((left, top, left + size, top + size))
             if chance.random() < augment.tint:
-                light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.5)
-                gains = np.diag(light * (1 - warmth * np.array([0, 0.5, 1])))
-                view = view.convert("RGB", tuple(np.pad(gains, [(0, 0), (0, 1)]).flat))
+                view = _tinted(view, chance)
         return ImageOps.mirror(view) if chance.random() < 0.5 else view
 
 
@@ -124,6 +127,17 @@ def load_domains(
         domains.append(Domain([p.relative_to(folder).as_posix() for p in paths], photos, window))
     require_none(problems)
     return domains
+
+
+def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
+    """Darker, browner and often streaked, as coats are that the photos may lack."""
+    light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.55)
+    cells = chance.randint(12, 40), chance.randint(5, 24)
+    noise = Image.frombytes("L", cells, chance.randbytes(cells[0] * cells[1]))
+    field = np.asarray(noise.resize(view.size, Image.Resampling.BICUBIC), np.float32)[..., None]
+    streaks = 1 - max(0, chance.uniform(-0.4, 0.5)) * ((field - 140) / 80).clip(0, 1)
+    gains = light * (1 - warmth * np.float32([0, 0.5, 1]))
+    return Image.fromarray((np.asarray(view) * streaks * gains).round().astype(np.uint8))
 
 
 def _shelve(framing: Framing, window: Window | None, shelf: Shelf, file: IO[bytes]) -> Shelved:

@@ -9,7 +9,7 @@ HIDDEN = 32
 """A convolution with fewer channels on either side is a network's first or last."""
 
 
-def split_kernels(network: nn.Module, muon: bool) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+def split_kernels(network: nn.Module, muon: bool) -> tuple[list[Tensor], list[Tensor]]:
     """The hidden layers' kernels if `muon` is wanted, and all the other parameters."""
     kernels = [
         conv.weight
@@ -26,7 +26,7 @@ def _is_hidden(conv: nn.Conv2d) -> bool:
 class KernelMuon(torch.optim.Muon):
     """Works on a view of each channels-last kernel, with a row for each output channel."""
 
-    def __init__(self, kernels: list[nn.Parameter], decay: float, momentum: float = 0.95) -> None:
+    def __init__(self, kernels: list[Tensor], decay: float, momentum: float = 0.95) -> None:
         self.pairs = [(kernel, _rows(kernel.detach())) for kernel in kernels]
         matrices = [matrix for _, matrix in self.pairs]
         super().__init__(

@@ -1,0 +1,72 @@
+"""Ray-cast the sample room, and draw the README's pictures with the shipped models.
+
+Run from a clone: python -m docs.pictures
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from hopmix.models import folder
+from hopmix.models.colours import picture
+from hopmix.training.camera import rotation
+from tests.serving import frames, opened, serving, translate
+
+STATIC, DOCS = Path("app/static"), Path("docs")
+
+# Opposite corners in metres: x right, y up from the floor, z away from the camera.
+ROOM = (-2.0, 0, -1), (2.3, 2.6, 4.4)
+THINGS = [
+    ((0.2, 0, 2.3), (1.8, 0.55, 4.4)),  # a bed, its headboard and two pillows
+    ((0.2, 0, 4.3), (1.8, 1.1, 4.4)),
+    ((0.3, 0.55, 3.9), (0.95, 0.7, 4.3)),
+    ((1.05, 0.55, 3.9), (1.7, 0.7, 4.3)),
+    ((-0.45, 0, 3.95), (0.05, 0.6, 4.4)),  # a bedside cabinet
+    ((-2.0, 0, 3.7), (-0.9, 2.0, 4.4)),  # a wardrobe
+]
+
+
+def room_depth(width=400, height=300):
+    x, y = np.meshgrid(np.linspace(-0.613, 0.613, width), np.linspace(0.46, -0.46, height))
+    turn = rotation(torch.tensor([[8.0, 6, 0]]))[0].numpy()
+    rays, eye = np.stack([x, y, np.ones_like(x)], 2) @ turn.T, np.array([-0.3, 1.4, 0])
+
+    def crossing(box):
+        ends = (np.array(box)[:, None, None] - eye) / rays
+        return ends.min(0).max(2), ends.max(0).min(2)
+
+    depth = crossing(ROOM)[1]
+    for enter, leave in map(crossing, THINGS):
+        depth = np.where((enter < leave) & (enter < depth), enter, depth)
+    # The model has only seen a Kinect's depth, which is noisy and comes in steps of disparity.
+    noise = np.random.default_rng(0).normal(0, 0.4, (height // 4, width // 4)).astype(np.float32)
+    noise = np.asarray(Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC))
+    depth = 350 / np.rint(350 / depth + noise)
+    return Image.fromarray(np.rint(depth * 1000).astype(np.uint16))
+
+
+def side_by_side(images, path):
+    page = Image.new("RGB", (sum(i.width for i in images), max(i.height for i in images)), "white")
+    for index, image in enumerate(images):
+        page.paste(image, (sum(i.width for i in images[:index]), 0))
+    page.save(path, quality=88)
+
+
+def main():
+    room_depth().save(STATIC / "room-depth.png", optimize=True)
+    with serving() as server, Image.open(STATIC / "cat.jpg") as cat:
+        hops = [
+            *map(Image.fromarray, frames(translate(server.http, (STATIC / "cat.jpg").read_bytes())))
+        ]
+        side_by_side([cat.resize(hops[0].size), *hops], DOCS / "hops.jpg")
+        depth = (STATIC / "room-depth.png").read_bytes()
+        answer = server.http.post("/zero-pair/depth-to-seg?format=preview", content=depth)
+        metres = np.asarray(opened(depth)) / np.float32(1000)
+        scale = folder.read_card(folder.SHIPPED / "indoor").modalities["depth"]
+        side_by_side([picture(metres, scale), opened(answer.content)], DOCS / "room.jpg")
+
+
+if __name__ == "__main__":
+    main()

@@ -42,9 +42,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_setting_is_described():
-    for schema, page in [(Settings, "operations"), (HopperRecipe, "training"), (MixMatchRecipe, "training")]:
+    for schema, page in [
+        (Settings, "operations"),
+        (HopperRecipe, "training"),
+        (MixMatchRecipe, "training"),
+    ]:
         text = (ROOT / f"docs/{page}.md").read_text().lower()
-        assert [name for name in schema.model_fields if not re.search(rf"[`\[-]{name}\b", text)] == []
+        assert [
+            name for name in schema.model_fields if not re.search(rf"[`\[-]{name}\b", text)
+        ] == []
 
 
 def test_the_shipped_recipes_make_the_shipped_architectures():

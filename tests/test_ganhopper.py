@@ -83,11 +83,6 @@ def test_every_network_is_updated_after_every_hop(domains, resnet, preset):
         assert {optimizer.state[p]["step"].item() for p in parameters} == {3}
 
 
-def test_later_hops_can_matter_more_at_the_same_total():
-    recipe = load_recipe(HopperRecipe, "ganhopper-paper", None, ["late=1"])
-    assert [recipe.urgency(hop) for hop in (1, 2, 3, 4)] == pytest.approx([0.4, 0.8, 1.2, 1.6])
-
-
 def test_the_pool_shows_past_fakes_but_never_changes_the_chain():
     pool, shown = Pool(4), []
     for step in range(40):
@@ -126,17 +121,3 @@ def test_a_probe_judges_a_users_own_domains(domains, trained, dino, tmp_path):
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["to blue, hop 0"]["arrived"][0] == 0
     assert scores["to blue, hop 8"]["arrived"][0] > 0.5
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_replayed_steps_follow_eager_ones(domains, tmp_path):
-    recipe = load_recipe(HopperRecipe, "ganhopper-compact", None, [*toys.TINY_HOPPER, "rate=1e-4"])
-    runs = []
-    for replayed in (True, False):
-        trainer = HopperTrainer(
-            recipe, domain_folders(domains, "train"), torch.device("cuda"), tmp_path
-        )
-        trainer.replay = trainer.replay if replayed else None
-        runs.append(torch.stack([trainer.step(0.5)["D_H"].clone() for _ in range(30)]))
-    assert runs[0][-5:].mean() < runs[0][:5].mean()
-    torch.testing.assert_close(*runs, rtol=0.1, atol=0.02)

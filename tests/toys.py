@@ -78,6 +78,7 @@ def room(seed=0, width=96, height=64):
     box = (x > left) & (x < left + 0.3) & (y > top)
     depth[box], seg[box] = rng.uniform(1.5, 2), 3
     colours = np.array([(0, 0, 0), (220, 220, 200), (120, 70, 30), (30, 80, 200)])
+    depth *= rng.normal(1, 0.001 * depth)  # as a sensor's noise grows with distance
     rgb = (colours[seg] + rng.normal(0, 6, (height, width, 3))).clip(0, 255).astype(np.uint8)
     return {"rgb": rgb, "depth": (depth * 1000).astype(np.uint16), "seg": seg}
 

@@ -25,9 +25,8 @@ HEAD_WIDTH = 64
 class Viewer(nn.Module):
     """Images to views. `backbone` names a transformers ResNet, or is empty for pixels alone."""
 
-    def __init__(self, backbone: str, zoom: float = 1) -> None:
+    def __init__(self, backbone: str) -> None:
         super().__init__()
-        self.zoom = zoom
         self.resnet = load_pretrained("ResNetModel", backbone, "resnet") if backbone else None
         self.widths: list[int] = []
         if self.resnet:
@@ -44,8 +43,6 @@ class Viewer(nn.Module):
         # A random shift keeps a generator from fooling the backbone with a pattern on its stride.
         x, y = (random.randint(-jitter, jitter) if jitter else 0 for _ in "xy")
         shifted = F.pad(imagenet_input(images), (x, -x, y, -y))
-        if self.zoom != 1:
-            shifted = F.interpolate(shifted, scale_factor=self.zoom, mode="bilinear")
         views, features = [images], self.resnet.embedder(shifted)
         for stage in self.resnet.encoder.stages:
             features = stage(features)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from hopmix.models.card import HopperCard, UNetSpec
 from hopmix.models.ganhopper import Hopper, UNetGenerator
 from hopmix.models.tensors import best_precision
-from hopmix.training import losses, ranks
+from hopmix.training import losses
 from hopmix.training.average import Average
 from hopmix.training.critics import Critic, Pool, Viewer, Views
 from hopmix.training.data import fingerprint, list_files
@@ -20,7 +19,6 @@ from hopmix.training.domains import Framing, load_domains
 from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.inherit import inherit_hopper
 from hopmix.training.muon import KernelMuon, split_kernels
-from hopmix.training.replay import Replay
 from hopmix.training.review_hops import review_hops
 from hopmix.training.shelf import Shelf, Shelved
 from hopmix.training.trainer import (
@@ -57,7 +55,7 @@ class HopperTrainer:
             for photos in held_out
         ]
 
-        self.viewer = Viewer(recipe.backbone, recipe.backbone_zoom)
+        self.viewer = Viewer(recipe.backbone)
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window)))
         if start:
@@ -78,10 +76,7 @@ class HopperTrainer:
 
         self.average = Average(self.model, recipe.average)
         self.pools = [Pool(recipe.pool) for _ in "AB"]
-        # A pool decides on the host, and a group waits for its other members.
-        recordable = device.type == "cuda" and not recipe.pool and not ranks.together()
-        self.replay = Replay() if recordable else None
-        adam = partial(torch.optim.Adam, betas=recipe.betas, fused=True, capturable=recordable)
+        adam = partial(torch.optim.Adam, betas=recipe.betas, fused=True)
         kernels, rest = split_kernels(self.generators, bool(recipe.muon_rate))
         self.generator_rates: dict[torch.optim.Optimizer, float] = {adam(rest): recipe.rate}
         if kernels:
@@ -102,21 +97,14 @@ class HopperTrainer:
         rates = self.generator_rates | {self.discriminator_optimizer: recipe.rate}
         for optimizer, rate in rates.items():
             set_rate(optimizer, rate, progress, recipe.flat, recipe.warm_up)
-        batches = [self._batch(photos) for photos in self.photos]
-        chains = partial(self._chains, recipe.weights_at(progress))
-        report = self.replay(chains, batches) if self.replay else chains(*batches)
-        self.average.update(self.model)
-        return report
-
-    def _chains(self, weights: dict[str, float], *batches: Tensor) -> dict[str, Tensor]:
         with torch.no_grad(), mixed_precision(self.device):
-            real = [self.viewer(batch) for batch in batches]
-        moving, reports = real[::-1], []  # moving[d] is on its way to domain d
-        for hop in range(1, self.recipe.hops + 1):
-            urgency = self.recipe.urgency(hop)
-            now = weights | {"adversarial": urgency * weights["adversarial"]}
-            moving, report = self._generator_update(moving, hop, now)
-            reports.append(report | self._discriminator_update(real, moving, urgency))
+            real = [self.viewer(self._batch(photos)) for photos in self.photos]
+        moving = real[::-1]  # moving[d] is on its way to domain d
+        weights, reports = recipe.weights_at(progress), []
+        for hop in range(1, recipe.hops + 1):
+            moving, report = self._generator_update(moving, hop, weights)
+            reports.append(report | self._discriminator_update(real, moving))
+        self.average.update(self.model)
         return _mean(reports)
 
     def _generator_update(
@@ -137,8 +125,7 @@ class HopperTrainer:
             levels = forth.encode(before)
             after = forth.decode(before, levels)
             predicted = self.guides[target](levels[-1])
-            features = F.adaptive_avg_pool2d(views[GUIDE_VIEW], predicted.shape[2:])
-            terms["guidance"] = losses.guidance_loss(predicted, features)
+            terms["guidance"] = losses.guidance_loss(predicted, views[GUIDE_VIEW])
         else:
             after = forth(before).float()
         moved = self.viewer(after)
@@ -149,9 +136,7 @@ class HopperTrainer:
             "smoothness": losses.smoothness_loss(before, after),
         }
 
-    def _discriminator_update(
-        self, real: list[Views], fake: list[Views], urgency: float
-    ) -> dict[str, Tensor]:
+    def _discriminator_update(self, real: list[Views], fake: list[Views]) -> dict[str, Tensor]:
         self.discriminators.requires_grad_(True)
         with mixed_precision(self.device):
             terms = {
@@ -162,8 +147,7 @@ class HopperTrainer:
             }
             a, b = (self.hybrid(views[0]) for views in real)
             terms["D_H"] = losses.discriminator_loss([b], [a])
-        total = [urgency * terms["D_A"], urgency * terms["D_B"], terms["D_H"]]
-        descend(total, self.discriminators, self.discriminator_optimizer)
+        descend(terms.values(), self.discriminators, self.discriminator_optimizer)
         return {name: loss.detach() for name, loss in terms.items()}
 
     def _batch(self, photos: list[Shelved]) -> Tensor:

@@ -38,10 +38,8 @@ class HopperRecipe(Schema):
     critic: PatchSpec
     hybrid: PatchSpec
     backbone: str
-    backbone_zoom: float = Field(1, ge=1, le=4)
     pool: NonNegativeInt
     weights: Weights
-    late: NonNegativeFloat = 0
     ease: float = Field(ge=0, le=1)
     rate: PositiveFloat
     muon_rate: NonNegativeFloat
@@ -63,11 +61,6 @@ class HopperRecipe(Schema):
         ramp = min(1, progress / self.ease) if self.ease else 1
         weights = self.weights.model_dump()
         return weights | {name: ramp * weights[name] for name in ("cycle", "smoothness")}
-
-    def urgency(self, hop: int) -> float:
-        """How much it matters that this hop looks real: 1 on average, and more for later hops."""
-        powers = [float(n) ** self.late for n in range(1, self.hops + 1)]
-        return float(powers[hop - 1] * self.hops / sum(powers))
 
     def card(self, windows: tuple[Window | None, Window | None] = (None, None)) -> HopperCard:
         return HopperCard(

@@ -36,10 +36,8 @@ def load_pretrained(auto_class: str, name: str, kind: str | None = None) -> Any:
 
 def imagenet_input(images: Tensor) -> Tensor:
     """N×3×H×W in [-1, 1], normalised as ImageNet models expect."""
-    # Plain numbers, since a CUDA graph cannot record a copy to the device.
-    bands = zip(images.split(1, dim=1), IMAGENET_MEAN, IMAGENET_STD, strict=True)
-    normalised = torch.cat([(band - (2 * mean - 1)) / (2 * std) for band, mean, std in bands], 1)
-    return normalised.contiguous(memory_format=torch.channels_last)
+    mean, std = (images.new_tensor(v).view(3, 1, 1) for v in (IMAGENET_MEAN, IMAGENET_STD))
+    return (images - (2 * mean - 1)) / (2 * std)
 
 
 def start_from_vgg16(encoder: nn.Module, path: Path) -> None:

@@ -40,10 +40,6 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def together() -> bool:
-    return dist.is_initialized()
-
-
 def barrier() -> None:
     average([torch.zeros(1)])
 

@@ -17,10 +17,11 @@ from hopmix.app.errors import problem
 from hopmix.app.exchange import PROBLEMS, ExchangeDep, upload_schema
 from hopmix.app.jobs import Job
 from hopmix.app.settings import Settings
+from hopmix.app.uploads import read_upload
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.decoding import PHOTO_NAMES
 from hopmix.models.errors import InputError
-from hopmix.models.images import MAX_SIDE, Encoding, Photo, Size, read_photo, with_short_side
+from hopmix.models.images import MAX_SIDE, Encoding, Photo, Size, with_short_side
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Failure, Hops
 
@@ -61,7 +62,7 @@ async def translate(options: Annotated[Options, Query()], exchange: ExchangeDep)
     short = options.size or (None if card.native else card.size)
     fit = partial(_working_size, short, hops, options.encoding, settings)
     async with uploads.receive(exchange.request) as files:
-        read = partial(read_photo, files["image"], fit, window=card.windows[1 - targets[to]])
+        read = partial(read_upload, files["image"], fit=fit, window=card.windows[1 - targets[to]])
         photo = await exchange.unless_gone(
             partial(uploads.decode, read, settings.max_upload_pixels)
         )

@@ -1,10 +1,13 @@
 """Request bodies: received within the limits, and decoded within a bounded memory."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from io import BytesIO
+from multiprocessing import get_context
 from tempfile import SpooledTemporaryFile
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import anyio
 from fastapi import Request
@@ -12,8 +15,9 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from hopmix.app.settings import Settings
-from hopmix.models.decoding import MAX_PIXELS
+from hopmix.models.decoding import MAX_PIXELS, first_bytes
 from hopmix.models.errors import InputError, TooLarge, TooManyPixels
+from hopmix.models.images import Photo, read_photo
 from hopmix.worker.protocol import Failure
 
 T = TypeVar("T")
@@ -105,6 +109,17 @@ class Uploads:
             raise TooLarge(
                 f"the upload is over the limit of {limit / 2**20:g} MiB: shrink or compress it"
             )
+
+
+def read_upload(file: IO[bytes], max_pixels: int, **options: Any) -> Photo:
+    """`read_photo`, kept from holding up the other streams."""
+    if max_pixels <= list(LANES)[-2] or first_bytes(file)[8:12] != b"WEBP":
+        return read_photo(file, max_pixels=max_pixels, **options)
+    # Pillow holds the GIL while it decodes a WebP, which at this size takes over a second.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(
+            read_photo, BytesIO(file.read()), max_pixels=max_pixels, **options
+        ).result()
 
 
 _HOW = "send the file as the raw body, or as a field named image (curl -F image=@FILE)"

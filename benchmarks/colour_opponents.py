@@ -85,7 +85,7 @@ def main(flowers, out):
         rmse = np.sqrt(np.mean((np.array(photos, float) - test) ** 2))
         print(f"| {name} | {(classify(photos) == truth).mean():.1%} | {rmse:.1f} |")
     rows = [
-        [(n[:10], Image.fromarray(p[i])) for n, p in results.items()]
+        [(n.split()[0], Image.fromarray(p[i])) for n, p in results.items()]
         for i in range(0, len(test), 100)
     ]
     map_grid(rows).save(out / "grid.png")

@@ -50,6 +50,7 @@ def main():
                 busy.append(small())
         print("Statuses:", dict(Counter(future.result().status_code for future in sent)))
         print(f"API memory: {at_rest} MiB at rest, {memory_mib(api, 'VmHWM')} MiB at its peak")
+        print("A large WebP is decoded in a child process, which has the same cap.")
         for name, times in [("alone", quiet), ("meanwhile", busy)]:
             print(f"A small chain {name}: median {median(times):.0f} ms, worst {max(times):.0f} ms")
 

@@ -19,4 +19,7 @@ class TooManyPixels(TooLarge):
             f"the image is {width}×{height}, over the limit of {limit / 1e6:g} megapixels: "
             "shrink it first"
         )
-        self.size, self.pixels = (width, height), width * height
+        self.size, self.pixels, self.limit = (width, height), width * height, limit
+
+    def __reduce__(self) -> tuple[type, tuple[int, ...]]:
+        return type(self), (*self.size, self.limit)

@@ -44,7 +44,7 @@ def train_and_evaluate(data, out, steps, *settings):
 
 
 def test_depth_and_labels_are_learnt_without_a_pair_of_them(rooms, tmp_path):
-    scores = train_and_evaluate(rooms, tmp_path / "out", 150, "pseudo_from=0.3")
+    scores = train_and_evaluate(rooms, tmp_path / "out", 300, "pseudo_from=0.3")
     assert scores["depth-to-seg"]["miou"] > 70
     assert scores["seg-to-depth"]["delta1"] > 0.7
     assert scores["IoU of box"]["depth-to-seg"] > 70

@@ -21,3 +21,12 @@ def test_many_large_uploads_fit_under_a_cap_while_small_ones_pass_them(cat):
 
         assert server.http.post("/translate", content=cat + bytes(31 << 20)).status_code == 429
         assert translate(server.http, cat + bytes(29 << 20))[-1]["event"] == "done"
+
+
+def test_a_large_webp_is_read_apart_to_the_same_result_or_refusal(http):
+    image = Image.new("RGB", (4800, 3600), "teal")
+    webp = saved(image, "WEBP", lossless=True, method=0, quality=0)
+    small = saved(image.resize((480, 360)))
+    assert translate(http, webp, hops=1)[1] == translate(http, small, hops=1)[1]
+    damaged = webp[:25] + bytes([0xFF] * (len(webp) - 25))
+    assert "damaged" in http.post("/translate", content=damaged).json()["detail"]

@@ -8,7 +8,7 @@ import pytest
 from tests import toys
 from tests.serving import opened, saved
 
-WALL, FLOOR, FURNITURE = 12, 5, 6
+BED, FLOOR, FURNITURE, WALL = 1, 5, 6, 12
 ROOM = toys.room(1, 640, 480)
 FILES = {
     "rgb": saved(ROOM["rgb"]),
@@ -44,11 +44,14 @@ def test_every_route_in_every_format(http, route):
     assert (preview.mode, preview.width > 640) == ("RGB", mode != "RGB")
 
 
-def test_walls_and_floors_are_found_and_named(http):
-    labels = answer(http, "depth-to-seg")
-    assert (labels[ROOM["seg"] == 1] == WALL).mean() > 0.6
-    assert (labels[ROOM["seg"] == 2] == FLOOR).mean() > 0.8
-    classes = {c["name"]: c for c in post(http, "depth-to-seg", format="json").json()["classes"]}
+def test_the_sample_rooms_wall_floor_and_bed_are_found_and_named(http):
+    sample = toys.CAT.with_name("room-depth.png").read_bytes()
+    labels = answer(http, "depth-to-seg", sample)
+    assert (labels[40:110, 130:390] == WALL).mean() > 0.8
+    assert (labels[240:, :190] == FLOOR).mean() > 0.9
+    assert (labels[180:260, 240:380] == BED).mean() > 0.9
+    described = post(http, "depth-to-seg", sample, format="json").json()
+    classes = {each["name"]: each for each in described["classes"]}
     assert classes["floor"]["share"] == pytest.approx((labels == FLOOR).mean())
     assert 0.5 < classes["floor"]["confidence"] <= 1
     assert "unlabelled" not in classes

@@ -136,7 +136,7 @@ def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
     noise = Image.frombytes("L", cells, chance.randbytes(cells[0] * cells[1]))
     field = np.asarray(noise.resize(view.size, Image.Resampling.BICUBIC), np.float32)[..., None]
     streaks = 1 - max(0, chance.uniform(-0.4, 0.5)) * ((field - 140) / 80).clip(0, 1)
-    gains = light * (1 - warmth * np.float32([0, 0.5, 1]))
+    gains = light * (1 - warmth * np.array([0, 0.5, 1], np.float32))
     return Image.fromarray((np.asarray(view) * streaks * gains).round().astype(np.uint8))
 
 

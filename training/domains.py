@@ -99,13 +99,14 @@ class Framing:
 
 @dataclass(frozen=True)
 class Domain:
-    names: list[str]
+    folder: Path
+    paths: list[Path]
     photos: list[Shelved]
     window: Window | None
 
     def split(self) -> tuple[list[Shelved], list[Shelved]]:
         """For training and for validation. Whole files are held out, never crops of one."""
-        kept, held = split(self.names)
+        kept, held = split([path.relative_to(self.folder).as_posix() for path in self.paths])
         return [self.photos[i] for i in kept], [self.photos[i] for i in held]
 
 
@@ -124,7 +125,7 @@ def load_domains(
             problems.append(f"{folder}: it needs at least two images, and has {len(paths)}")
         window = windows[index] if windows else _measure_window(paths)
         photos = read_all(paths, partial(_shelve, framing, window, shelf), problems)
-        domains.append(Domain([p.relative_to(folder).as_posix() for p in paths], photos, window))
+        domains.append(Domain(folder, paths, photos, window))
     require_none(problems)
     return domains
 

@@ -14,7 +14,7 @@ from hopmix.models.tensors import best_precision
 from hopmix.training import losses
 from hopmix.training.average import Average
 from hopmix.training.critics import Critic, Pool, Viewer, Views
-from hopmix.training.data import fingerprint, list_files
+from hopmix.training.data import fingerprint
 from hopmix.training.domains import Framing, load_domains
 from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.inherit import inherit_hopper
@@ -48,7 +48,7 @@ class HopperTrainer:
         self.framing = Framing(recipe.size, recipe.native, max(recipe.augment.zoom))
         windows = start.card.windows if start and any(start.card.windows) else None
         a, b = load_domains(folders, self.framing, Shelf(out), windows)
-        self.fingerprint = fingerprint(map(list_files, folders), start and start.card.digest)
+        self.fingerprint = fingerprint([a.paths, b.paths], start and start.card.digest)
         self.photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [
             self.framing.fixed_views(photos[:MOST_REVIEWED], MOST_REVIEWED).to(device)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter
 
-from hopmix.models.card import MAX_HOPS, Tangents
+from hopmix.models.card import MAX_HOPS, MIN_SIZE, Tangents
 from hopmix.models.images import Size
 from hopmix.models.resample import Map
 from hopmix.models.schema import Schema
@@ -85,7 +85,7 @@ def network_shape(size: Size, snug: bool = False) -> Size:
 
     def rung(side: int) -> int:
         step = 4 if snug else max(32, 1 << max(0, side.bit_length() - 4))
-        return max(32, -(-side // step) * step)
+        return max(MIN_SIZE, -(-side // step) * step)
 
     return rung(size[0]), rung(size[1])
 

@@ -10,13 +10,13 @@ from typing import IO, Any
 
 import anyio
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 
 from hopmix.app import bodies, render
 from hopmix.app.chains import ChainOrder
 from hopmix.app.errors import problem
 from hopmix.app.exchange import Exchange
 from hopmix.app.jobs import TICKET, Job
+from hopmix.app.uploads import QUICK_PIXELS
 from hopmix.models.card import MAX_HOPS
 from hopmix.models.errors import InputError
 from hopmix.worker import meters
@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 15
 """After which a stream says that it is waiting, or a proxy would close it."""
-QUICK_PIXELS = 256 * 128
-"""Such a frame is encoded in less time than it takes to hand it to a thread."""
 ENDED = MAX_HOPS + 1
 STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
@@ -71,9 +69,7 @@ class Answer:
         if self.after == ENDED:
             return Response(status_code=204)  # which stops an EventSource from reconnecting
         media_type = render.CHAIN_MEDIA_TYPES["sse" if sse else "ndjson"]
-        return StreamingResponse(
-            self._events(sse), 200, self._headers() | STREAM_HEADERS, media_type
-        )
+        return self.exchange.stream(self._events(sse), self._headers() | STREAM_HEADERS, media_type)
 
     async def frame(self, frame: Frame) -> Response:
         body = await self._made(partial(self.job.order.body, frame))
@@ -121,7 +117,7 @@ class Answer:
             body, media_type = await self._made(partial(order.body, last)), order.ticket.media_type
         elif format == "zip":
             headers["Content-Disposition"] = 'attachment; filename="hops.zip"'
-            return StreamingResponse(self._zipped(order, done), 200, headers, "application/zip")
+            return self.exchange.stream(self._zipped(order, done), headers, "application/zip")
         else:
             body = await self._joined(order, len(readings))
             media_type = "image/gif" if format == "gif" else order.ticket.media_type

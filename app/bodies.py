@@ -1,12 +1,12 @@
 """Encoded files on their way to a caller, in bounded memory however slowly it reads."""
 
-import base64
 import io
 from collections.abc import Iterator, Mapping
 from functools import partial
 from tempfile import TemporaryFile
 from typing import IO
 
+import pybase64
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
@@ -49,7 +49,7 @@ def chunks(body: IO[bytes]) -> Iterator[bytes]:
 
 def in_base64(head: bytes, body: IO[bytes], tail: bytes) -> Iterator[bytes]:
     """The body in base64 between the two, in one piece if it is small."""
-    pieces = map(base64.b64encode, chunks(body))
+    pieces = map(pybase64.b64encode, chunks(body))
     held = head + next(pieces)
     for piece in pieces:
         yield held

@@ -15,7 +15,7 @@ from hopmix.app.settings import Settings
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.deep import Window
 from hopmix.models.detail import carry_back
-from hopmix.models.errors import InputError
+from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.models.images import (
     MAX_SIDE,
     Box,
@@ -26,6 +26,7 @@ from hopmix.models.images import (
     read_photo,
     with_short_side,
 )
+from hopmix.models.png import write_png
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Frame, Hops, Inputs
 
@@ -157,7 +158,10 @@ class ChainOrder:
         return image
 
     def body(self, frame: Frame) -> bytes:
-        return encode(self.picture(frame), self.ticket.encoding)
+        ticket = self.ticket
+        if ticket.encoding == "png" and not (ticket.full or ticket.transparent):
+            return write_png(frame.values)
+        return encode(self.picture(frame), ticket.encoding)
 
     def joined(self, frames: Sequence[Frame]) -> bytes:
         """The input and the frames in one file, as the strip or GIF that was asked for."""
@@ -197,8 +201,8 @@ class ChainRequest:
 
     def order(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> ChainOrder:
         card, options, full = self.card, self.options, self.options.output == "full"
-        window = card.windows[1 - self.target]
-        photo = read(file, fit=self._fit, max_pixels=max_pixels, window=window, crop=options.box)
+        window, fit = card.windows[1 - self.target], partial(self._fit, max_pixels)
+        photo = read(file, fit=fit, max_pixels=max_pixels, window=window, crop=options.box)
         task = Hops(
             model=options.model,
             digest=card.digest,
@@ -222,7 +226,7 @@ class ChainRequest:
         self._check_answer(ticket.size)
         return ChainOrder(ticket, file, photo)
 
-    def _fit(self, size: Size) -> Size:
+    def _fit(self, max_pixels: int, size: Size) -> Size:
         short, settings = self.options.size, self.settings
         short = short or (None if self.card.native else self.card.size)
         width, height = with_short_side(size, short or min(size))
@@ -239,6 +243,8 @@ class ChainRequest:
             )
         if self.options.output != "full":
             self._check_answer((width, height))
+        if max_pixels < (most := min(area, self.max_pixels)):  # a small upload that is enlarged
+            raise TooManyPixels(most, 1, max_pixels)
         return width, height
 
     def _check_answer(self, size: Size) -> None:

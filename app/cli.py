@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from hopmix.app.settings import Settings
 
 DEVICE_HELP = "auto, cpu, cuda or cuda:N (default: auto)"
+KEPT_BYTES = 8 << 20
+"""Once glibc has freed a block this large, it reuses smaller ones, where it would otherwise give
+each back to the system and fault its pages in again. That was a third of a prediction's time."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(words)
+    bytes(KEPT_BYTES)
     args.typed = shlex.join(["hopmix", *words])
     try:
         args.run(args)
@@ -62,14 +66,13 @@ def _worker(args: argparse.Namespace) -> None:
     from hopmix.worker.catalog import Catalog
     from hopmix.worker.engine import Engine
     from hopmix.worker.runner import run_worker
-    from hopmix.worker.scheduler import Scheduler
     from hopmix.worker.watchdog import Watchdog
 
     torch.set_num_threads(1)  # it only moves pixels about, and would spin on OpenVINO's cores
     engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
     catalog = Catalog(settings.models, engine.load)
     gc.freeze()  # so that no hop waits for a walk through all of torch
-    batcher = Scheduler(settings.batch_pixels or engine.batch_pixels)
+    batcher = engine.scheduler(settings.batch_pixels)
     run_worker(url, engine, catalog, batcher, Watchdog(settings.hop_seconds, settings.pulse_file))
 
 

@@ -1,13 +1,17 @@
 """One request, and the server's parts that it uses."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from typing import IO, Annotated, TypeVar
+from functools import partial
+from typing import IO, Annotated, Any, TypeVar
 
 import anyio
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from hopmix.app.jobs import Job, Jobs, Order, Ticket
 from hopmix.app.settings import Settings
@@ -46,18 +50,33 @@ class Exchange:
         async def watch() -> None:
             while (await self.request.receive())["type"] != "http.disconnect":
                 pass
-            group.cancel_scope.cancel()
+            scope.cancel()
 
-        failure: Exception = ClientDisconnect()
-        async with anyio.create_task_group() as group:
-            group.start_soon(watch)
+        # anyio's scope, since asyncio's own cancelling would not wait for a thread that has a lane.
+        with anyio.CancelScope() as scope:
+            watcher = asyncio.create_task(watch())
             try:
                 return await work()
-            except Exception as error:  # raised outside, where no exception group wraps it
-                failure = error
             finally:
-                group.cancel_scope.cancel()
-        raise failure
+                watcher.cancel()
+        raise ClientDisconnect
+
+    def stream(
+        self, chunks: AsyncIterator[bytes], headers: Mapping[str, str], media_type: str
+    ) -> Response:
+        return _Stream(self, chunks, 200, headers, media_type)
+
+
+class _Stream(StreamingResponse):
+    """It ends when its caller goes, at a fraction of the cost of Starlette's own task group."""
+
+    def __init__(self, exchange: Exchange, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.exchange = exchange
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await self.exchange.unless_gone(partial(self.stream_response, send))
 
 
 async def _exchange(request: Request) -> AsyncIterator[Exchange]:

@@ -17,8 +17,8 @@ from redis import RedisError
 from hopmix.app.answers import Answer, describe, resumed_at
 from hopmix.app.exchange import Exchange
 from hopmix.app.jobs import TICKET, Job, Order, new_id
-from hopmix.app.uploads import IN_MEMORY_BYTES, Files
-from hopmix.models.errors import InputError
+from hopmix.app.uploads import IN_MEMORY_BYTES, QUICK_PIXELS, Files, is_quick
+from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.worker import meters
 from hopmix.worker.protocol import Failure
 from hopmix.worker.store import Sender
@@ -45,8 +45,7 @@ async def take_in(
         with anyio.move_on_after(seconds := exchange.settings.deadline_seconds) as deadline:
             files = await upload.enter_async_context(exchange.uploads.receive(request, optional))
             began = time.monotonic()
-            decode = partial(exchange.uploads.decode, partial(read, files), max_pixels)
-            job = Job(new_id(), await exchange.unless_gone(decode))
+            job = Job(new_id(), await _decoded(exchange, read, files, max_pixels))
         if deadline.cancelled_caught:
             raise Failure(504, f"the upload was not received and read in {seconds} s: try again")
         trace.observe(meters.DECODE, time.monotonic() - began)
@@ -67,6 +66,16 @@ async def take_in(
     if again:
         return await Answer(exchange, job, after=after).whole()
     return await Answer(exchange, job, trace.stopwatch(began)).whole()
+
+
+async def _decoded(
+    exchange: Exchange, read: Callable[[Files, int], Order], files: Files, max_pixels: int
+) -> Order:
+    if exchange.trace.route == "translate" and is_quick(files["image"]):
+        with suppress(TooManyPixels):
+            return read(files, min(QUICK_PIXELS, max_pixels))
+    decode = partial(exchange.uploads.decode, partial(read, files), max_pixels)
+    return await exchange.unless_gone(decode)
 
 
 async def _release(exchange: Exchange, job: str) -> None:

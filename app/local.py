@@ -18,15 +18,12 @@ from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.worker import protocol
 from hopmix.worker.protocol import CardT, Failure, pick_card
-from hopmix.worker.scheduler import Chain, Scheduler, Step
+from hopmix.worker.scheduler import Chain, Step
 
 if TYPE_CHECKING:
     from hopmix.worker.local import LocalWorker
 
 T = TypeVar("T")
-
-MOST_WORKERS = 4
-"""A light hop takes one core, and past this many the GIL has no time for more."""
 
 
 class Local:
@@ -34,14 +31,14 @@ class Local:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.workers: list[LocalWorker] = []
+        self.worker: LocalWorker | None = None
         self.loaded: dict[str, tuple[Card, Step]] = {}
         self.loading = threading.Lock()
         self.codecs = asyncio.Semaphore(min(4, settings.threads))  # each may hold a huge photo
 
     async def close(self) -> None:
-        workers, self.workers, self.loaded = self.workers, [], {}
-        for worker in workers:
+        worker, self.worker, self.loaded = self.worker, None, {}
+        if worker:
             await asyncio.to_thread(worker.close)
 
     async def models(self) -> dict[str, Card]:
@@ -102,12 +99,11 @@ class Local:
                 loop.call_soon_threadsafe(results.put_nowait, result)
             return wanted
 
-        if not self.workers:
+        if not self.worker:
             raise Failure(503, "the client has been closed")
         loop, wanted = asyncio.get_running_loop(), True
         results: asyncio.Queue[protocol.Frame | Failure] = asyncio.Queue()
-        worker = min(self.workers, key=lambda worker: len(worker.callers))
-        worker.submit(Chain("", order.ticket.task, order.inputs, step), deliver)
+        self.worker.submit(Chain("", order.ticket.task, order.inputs, step), deliver)
         try:
             while wanted:
                 if isinstance(result := await results.get(), Failure):
@@ -133,13 +129,10 @@ class Local:
         from hopmix.worker.local import LocalWorker
 
         with self.loading:
-            if not self.workers:
+            if not self.worker:
                 own = self.settings
                 engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs)
-                self.workers = [
-                    LocalWorker(engine, Scheduler(own.batch_pixels or engine.batch_pixels))
-                    for _ in range(1 if engine.on_cuda else min(own.threads, MOST_WORKERS))
-                ]
+                self.worker = LocalWorker(engine, engine.scheduler(own.batch_pixels))
             if name not in self.loaded:
                 model = folder.load(self._path(name))
-                self.loaded[name] = model.card, self.workers[0].engine.load(model, lazily=True)
+                self.loaded[name] = model.card, self.worker.engine.load(model, lazily=True)

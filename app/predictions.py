@@ -14,8 +14,9 @@ from hopmix.models.errors import InputError
 from hopmix.models.images import Size, read_photo
 from hopmix.models.maps import check_depth, read_depth, read_labels
 from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
-from hopmix.models.resample import Map, picture_map, resize_map, restore, same_shape, size_of
+from hopmix.models.resample import Map, picture_map, resize_map, same_shape, size_of
 from hopmix.models.schema import Schema
+from hopmix.models.upsample import restore
 from hopmix.worker.protocol import Failure, Frame, Inputs, Prediction
 
 KEPT_PIXELS = 1_000_000

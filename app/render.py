@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic_core import to_json
 
 from hopmix.models.colours import picture, with_legend
 from hopmix.models.images import Encoding, encode
@@ -50,7 +51,8 @@ def negotiate(accept: str) -> tuple[str, str | None]:
 
 def event(sse: bool, name: str, fields: Mapping[str, Any]) -> bytes:
     """An event's id is its hop. An error has none, so that a caller can resume from before it."""
-    text = json.dumps({"event": name, **fields}, separators=(",", ":"))
+    # In ASCII, since some clients also end a line at Unicode's separators.
+    text = to_json({"event": name, **fields}, ensure_ascii=True).decode()
     if not sse:
         return f"{text}\n".encode()
     id = {"start": 0, "frame": fields.get("hop"), "done": LAST_ID}.get(name)

@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 from isal import isal_zlib
+from numpy.typing import NDArray
 from PIL import Image
 
 BAND_BYTES = 1 << 20
@@ -12,23 +13,33 @@ UP = 2
 _DEPTH_AND_TYPE = {"L": (8, 0), "I;16": (16, 0), "RGB": (8, 2), "P": (8, 3), "RGBA": (8, 6)}
 
 
-def write_png(image: Image.Image) -> bytes:
-    width, height = image.size
-    header = struct.pack(">2I5B", width, height, *_DEPTH_AND_TYPE[image.mode], 0, 0, 0)
+def write_png(image: Image.Image | NDArray[np.uint8]) -> bytes:
+    """An array is H×W×3, and spares two copies."""
+    if isinstance(image, Image.Image):
+        (width, height), mode, palette = image.size, image.mode, image.getpalette()
+    else:
+        (height, width), mode, palette = image.shape[:2], "RGB", None
+    header = struct.pack(">2I5B", width, height, *_DEPTH_AND_TYPE[mode], 0, 0, 0)
     parts = [b"\x89PNG\r\n\x1a\n", *_chunk(b"IHDR", header)]
-    if image.mode == "P":
-        parts += _chunk(b"PLTE", bytes(image.getpalette() or []))
-    deflate, step = isal_zlib.compressobj(1), max(1, BAND_BYTES // (4 * width))
+    if mode == "P":
+        parts += _chunk(b"PLTE", bytes(palette or []))
+    deflate, step, above = isal_zlib.compressobj(1), max(1, BAND_BYTES // (4 * width)), 0
     for top in range(0, height, step):
-        band = image.crop((0, top - 1, width, min(height, top + step)))  # row -1 is all zeros
-        raw = band.tobytes("raw", "I;16B" if image.mode == "I;16" else image.mode)
-        rows = np.frombuffer(raw, np.uint8).reshape(band.height, -1)
-        lines = np.empty((len(rows) - 1, 1 + rows.shape[1]), np.uint8)
-        lines[:, 0] = UP
-        np.subtract(rows[1:], rows[:-1], out=lines[:, 1:])
+        rows = _rows(image, top, min(height, top + step))
+        lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
+        lines[:, 0], lines[0, 1:], above = UP, rows[0] - above, rows[-1]
+        np.subtract(rows[1:], rows[:-1], out=lines[1:, 1:])
         data = deflate.compress(lines.data) + (deflate.flush() if top + step >= height else b"")
         parts += _chunk(b"IDAT", data) if data else []
     return b"".join([*parts, *_chunk(b"IEND", b"")])
+
+
+def _rows(image: Image.Image | NDArray[np.uint8], top: int, bottom: int) -> NDArray[np.uint8]:
+    if not isinstance(image, Image.Image):
+        return image[top:bottom].reshape(bottom - top, -1)
+    band = image.crop((0, top, image.width, bottom))
+    raw = band.tobytes("raw", "I;16B" if image.mode == "I;16" else image.mode)
+    return np.frombuffer(raw, np.uint8).reshape(bottom - top, -1)
 
 
 def _chunk(kind: bytes, data: bytes) -> list[bytes]:

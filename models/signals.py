@@ -38,7 +38,7 @@ def to_features(signal: Tensor, modality: Modality, spec: CoderSpec, tangents: T
         parts = [torch.where(known, signal.log(), 0), known.float()]
     if spec.geometry:
         parts.append(ray * 2)
-    return torch.cat(parts, 1).contiguous(memory_format=torch.channels_last)
+    return torch.cat(parts, 1)
 
 
 def from_output(output: Tensor, modality: Modality) -> Tensor:
@@ -52,7 +52,7 @@ def from_output(output: Tensor, modality: Modality) -> Tensor:
 
 
 def to_answer(signal: Tensor, modality: Modality) -> Tensor:
-    """N×H×W×C, as `resample.restore` takes it."""
+    """N×H×W×C, as `upsample.restore` takes it."""
     if isinstance(modality, Categorical | Metric):
         return signal.permute(0, 2, 3, 1)
     return to_bytes(signal)

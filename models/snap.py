@@ -16,17 +16,16 @@ def snap(answer: Tensor, signal: Tensor, source: Modality, tangents: Tensor) -> 
     height, width = answer.shape[2:]
     guide = F.adaptive_avg_pool2d(_surfaces(signal, source, tangents), (height, width))
 
-    def around(x: Tensor, reach: int) -> Tensor:
+    def shifts(x: Tensor, reach: int) -> list[Tensor]:
         padded, starts = F.pad(x, [reach] * 4, mode="replicate"), (0, reach, 2 * reach)
-        return torch.stack(
-            [padded[..., i : i + height, j : j + width] for i in starts for j in starts]
-        )
+        return [padded[..., i : i + height, j : j + width] for i in starts for j in starts]
 
     for reach in REACHES:
-        weights = (
-            (-(around(guide, reach) - guide).square().sum(2, keepdim=True)).clamp_min(-30).exp()
-        )
-        answer = (weights * around(answer, reach)).sum(0) / weights.sum(0)
+        gaps = torch.stack(shifts(guide, reach)).sub_(guide).square_().sum(2, keepdim=True)
+        weights = gaps.neg_().clamp_min_(-30).softmax(0)
+        around, answer = shifts(answer, reach), torch.zeros_like(answer)
+        for weight, values in zip(weights, around, strict=True):
+            answer.addcmul_(weight, values)
     return answer
 
 

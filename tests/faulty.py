@@ -35,5 +35,5 @@ def faulty_hop(step, batch):
 if __name__ == "__main__":
     places.SHIPPED, HopStep.__call__ = Path(sys.argv[1]), faulty_hop
     Served.warm = lambda _: None
-    cpu.Compiled = lambda network, *_: network  # nothing to compile, so it starts at once
+    cpu.prepare_hop = lambda hop, *_: Served(hop)  # nothing to compile, so it starts at once
     sys.exit(main(["worker"]))

@@ -11,6 +11,7 @@ from hopmix.models.mixmatch import translate
 from hopmix.models.resample import resize_map
 from hopmix.models.signals import to_answer
 from hopmix.models.tensors import from_bytes, pick_device, to_bytes
+from hopmix.worker import cpu
 from hopmix.worker.engine import Engine
 from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
 from hopmix.worker.scheduler import Chain
@@ -34,7 +35,7 @@ CATALOG = {name: folder.load(places.SHIPPED / name) for name in ("cat2dog", "ind
     ids="-".join,
 )
 def engine(request):
-    engine = Engine(*request.param[:2], threads=1, graphs="graphs" in request.param)
+    engine = Engine(*request.param[:2], threads=2, graphs="graphs" in request.param)
     engine.loaded = {n: engine.load(folder.load(places.SHIPPED / n), lazily=True) for n in CATALOG}
     engine.decibels = {"fp32": 60, "auto": 40, "int8": 35}[request.param[1]]
     return engine
@@ -69,6 +70,29 @@ def test_the_papers_generator_runs_in_every_precision(engine, cyclegan, size):
     task = Hops(model="", digest="", size=size, target=1, hops=1, snug=cyclegan)
     (frame,) = engine.step([Chain("id", task, {"image": pixels}, engine.load(model, lazily=True))])
     assert psnr(frame.values, expected) > engine.decibels - 5 * engine.int8
+
+
+def test_a_heavy_generator_is_right_at_its_usual_size_and_at_another(engine, monkeypatch):
+    """In int8 these take different graphs, since OpenVINO gets one of them wrong elsewhere."""
+    monkeypatch.setattr(cpu, "LIGHT_WORK", 0)
+    step = engine.load(model := toys.hopper(32, 1), lazily=True)
+    for size in [(32, 32), (128, 96)]:
+        pixels = np.array(cat(size))
+        expected = to_bytes(model.chain(from_bytes(torch.tensor(pixels)[None]), 1, 1)[1])[0]
+        task = Hops(model="", digest="", size=size, target=1, hops=1)
+        (frame,) = engine.step([Chain("id", task, {"image": pixels}, step)])
+        assert psnr(frame.values, expected) > engine.decibels - 5 * engine.int8
+
+
+def test_passes_side_by_side_give_the_frames_that_they_give_alone(engine):
+    def chains():
+        return [hops(engine, toys.photo(128, 128, seed)) for seed in range(3)]
+
+    alone, together = chains(), chains()
+    for _ in range(4):
+        begun = [engine.begin([chain], beside=True) for chain in together]
+        for chain, pending in zip(alone, begun, strict=True):
+            assert np.array_equal(pending()[0].values, engine.step([chain])[0].values)
 
 
 def test_a_batch_that_runs_out_of_memory_is_split(engine):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hopmix.models import png
-from hopmix.models.card import ResNetSpec
-from hopmix.models.ganhopper import ResNetGenerator
+from hopmix.models.card import ResNetSpec, UNetSpec
+from hopmix.models.ganhopper import ResNetGenerator, UNetGenerator
 from hopmix.worker.rewrites import WinogradRows, rewritten
 
 
@@ -28,6 +28,7 @@ def test_a_png_reads_back_exactly(mode, size, band):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(png, "BAND_BYTES", band)
         data = png.write_png(image)
+        assert mode != "RGB" or png.write_png(np.asarray(image)) == data
     Image.open(io.BytesIO(data)).verify()  # its checksums
     found = Image.open(io.BytesIO(data))
     assert (found.mode, found.size, found.tobytes()) == (mode, size, image.tobytes())
@@ -44,4 +45,14 @@ def test_the_rewritten_generator_is_the_same_function(shape, cyclegan):
     expected, fast = generator(images), rewritten(generator, winograd=True)
     assert sum(isinstance(module, WinogradRows) for module in fast.modules()) == 4
     torch.testing.assert_close(fast(images), expected, atol=1e-4, rtol=0)
+    assert torch.equal(generator(images), expected)
+
+
+@torch.no_grad()
+def test_the_rewritten_compact_generator_is_the_same_function():
+    torch.manual_seed(0)
+    generator = UNetGenerator(UNetSpec(widths=(4, 8, 8, 8, 8), blocks=1, reach=0.5))
+    images = torch.rand(2, 3, 32, 48) * 2 - 1
+    expected = generator(images)
+    torch.testing.assert_close(rewritten(generator, True)(images), expected, atol=1e-5, rtol=0)
     assert torch.equal(generator(images), expected)

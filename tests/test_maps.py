@@ -1,4 +1,5 @@
 import io
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from PIL import Image
 from hopmix.models.errors import InputError, TooLarge
 from hopmix.models.maps import check_depth, depth_image, label_image, read_depth, read_labels
 from hopmix.models.modalities import Categorical, Metric, Picture, default_colours
-from hopmix.models.resample import resize_map, restore
+from hopmix.models.resample import resize_map
+from hopmix.models.upsample import joint_bilateral, restore
 from tests.serving import saved
 from tests.test_images import tiff
 from tests.toys import CLASSES, room
@@ -190,3 +192,29 @@ def test_restored_labels_follow_the_inputs_edges(source, modality):
     restored = restore(np.stack([1 - share, share], 2), SEG, guide, modality)
     blocky = resize_map((share > 0.5).astype("u1"), SEG, (640, 480))
     assert (restored != box).sum() < (blocky != box).sum() / 4
+
+
+@given(sizes, st.integers(0, 99))
+def test_upsampling_by_blocks_gives_each_pixel_the_mean_that_is_defined(size, seed):
+    rng, (width, height) = np.random.default_rng(seed), size
+    guide = (rng.uniform(2, 2.2, (height, width)) * (rng.random((height, width)) > 0.1)).astype(
+        "f4"
+    )
+    answer, small = rng.random((5, 7, 3), "f4"), resize_map(guide, DEPTH, (7, 5))
+    mixed = joint_bilateral(answer, guide, DEPTH)
+    y, x = rng.integers(height), rng.integers(width)
+
+    def taps(at, pixels, cells):
+        cell, share = divmod((at + 0.5) * cells / pixels, 1)
+        spline = (1 - share) ** 2 / 2, 0.75 - (share - 0.5) ** 2, share**2 / 2
+        return zip(np.clip(int(cell) + np.arange(-1, 2), 0, cells - 1), spline, strict=True)
+
+    weights, values = [], []
+    for (row, down), (column, across) in product(taps(y, height, 5), taps(x, width, 7)):
+        known = small[row, column] and guide[y, x]
+        gap = np.log(small[row, column] / guide[y, x]) / 0.03 if known else 1
+        weights.append(down * across / (1 + gap**2) ** 2)
+        values.append(answer[row, column])
+    assert mixed[y, x] == pytest.approx(np.average(values, 0, weights), abs=1e-3)
+    winners = np.take_along_axis(mixed, restore(answer, SEG, guide, DEPTH)[..., None], 2)
+    assert (winners[..., 0] > mixed.max(2) - 1e-3).mean() > 0.95

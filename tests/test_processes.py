@@ -54,6 +54,8 @@ def test_frames_stream_while_rq_reports_the_running_job(server, queue, cat):
     with long_chain(server.http, cat) as (job, events):
         assert queue.started_job_registry.get_job_ids() == [job]
         assert queue.fetch_job(job).kwargs["hops"] == 32
+        (execution,) = queue.fetch_job(job).get_executions()
+        assert execution.worker_name == queue.fetch_job(job).worker_name
         assert [worker.get_state() for worker in Worker.all(queue.connection)] == ["busy"]
         assert translate(server.http, cat, hops=1)[-1]["event"] == "done"
         assert queue.fetch_job(job).get_status() == "started"
@@ -67,7 +69,7 @@ def test_frames_stream_while_rq_reports_the_running_job(server, queue, cat):
 
 def test_a_caller_that_hangs_up_stops_costing_work(server, queue, cat):
     def scripts_run():
-        return queue.connection.info("commandstats")["cmdstat_eval"]["calls"]
+        return queue.connection.info("commandstats")["cmdstat_evalsha"]["calls"]
 
     with long_chain(server.http, cat) as (job, _):
         before = scripts_run()
@@ -190,3 +192,11 @@ def test_serve_gives_up_when_the_device_is_missing():
     with running(*HOPMIX, "serve", "--port", 0, HOPMIX_DEVICE="cuda:99") as server:
         assert server.process.wait(120) == 1
         assert "cuda:99 was asked for" in server.output()
+
+
+def test_a_redis_that_has_forgotten_the_script_costs_no_request(server, queue, cat):
+    with long_chain(server.http, cat) as (_, events):
+        queue.connection.script_flush()
+        assert_ends_whole(events)
+    queue.connection.script_flush()
+    assert translate(server.http, cat)[-1]["event"] == "done"

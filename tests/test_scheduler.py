@@ -20,7 +20,10 @@ def scheduler_of(batch_pixels, *chains):
 
 
 def step(scheduler):
-    batch = scheduler.next_batch()
+    return advance(scheduler, scheduler.next_batch())
+
+
+def advance(scheduler, batch):
     for each in batch:
         each.hop += 1
         if each.hop == each.task.hops:
@@ -57,18 +60,49 @@ def test_a_retried_chain_takes_its_turns_but_shares_no_pass():
 
 
 sizes = st.sampled_from([(128, 128), (128, 156), (600, 400)])
+chains = st.builds(chain, st.integers(1, 6), sizes, st.integers(0, 1), alone=st.booleans())
 
 
-@given(st.lists(st.builds(chain, st.integers(1, 6), sizes, st.integers(0, 1))), st.integers(1, 9))
-def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room):
-    scheduler, queue = Scheduler(room * ONE), list(chains)
+@given(st.lists(chains), st.integers(1, 9), st.integers(1, 4))
+def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room, abreast):
+    def most(each):
+        return abreast if each.task.size[0] == 128 and not each.alone else 1
+
+    def launch(batch, beside):
+        assert len({each.task.group for each in batch}) == 1
+        assert len(batch) == 1 or sum(pixels(each.task) for each in batch) <= room * ONE
+        assert not any(each in other for other in flying for each in batch)
+        assert beside or not flying
+        flying.append(batch)
+        assert all(len(flying) <= most(other[0]) for other in flying)
+
+        def land():
+            assert flying.pop(0) is batch
+            advance(scheduler, batch)
+
+        return land
+
+    scheduler, queue, flying = Scheduler(room * ONE, most), list(chains), []
     while queue or scheduler.chains:
         while queue and scheduler.has_capacity():
             scheduler.admit(queue.pop())
-        batch = step(scheduler)
-        assert len({each.task.group for each in batch}) == 1
-        assert len(batch) == 1 or sum(pixels(each.task) for each in batch) <= room * ONE
+        scheduler.turn(launch)
     assert all(each.hop == each.task.hops for each in chains)
+
+
+def test_the_next_pass_begins_before_the_last_is_read_but_a_lone_chain_needs_no_thread():
+    def launch(batch, beside):
+        events.append(("begin", *batch, beside))
+        return lambda: (events.append(("read", *batch)), advance(scheduler, batch))
+
+    scheduler, events = Scheduler(ONE, lambda _: 2), []
+    scheduler.chains = [a := chain(1), b := chain(2)]
+    while scheduler.chains:
+        scheduler.turn(launch)
+    assert events == [
+        *(("begin", a, True), ("begin", b, True), ("read", a), ("read", b)),
+        *(("begin", b, False), ("read", b)),
+    ]
 
 
 @given(st.integers(32, 60000))

@@ -97,7 +97,8 @@ class Sampler:
         elif taught:  # a user's label map is never a soft one
             confidence, labels = signal.max(1)
             signal = to_signal(labels, modality) * (confidence > 0)[:, None]
-        return to_features(signal, modality, self.card.coder, view.tangents[: len(signal)])
+        features = to_features(signal, modality, self.card.coder, view.tangents[: len(signal)])
+        return features.contiguous(memory_format=torch.channels_last)
 
 
 def _splice(tensors: Sequence[Tensor], row: int, share: float) -> None:

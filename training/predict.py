@@ -3,8 +3,9 @@
 import torch
 
 from hopmix.models.mixmatch import MixMatch, translate
-from hopmix.models.resample import Map, resize_map, restore, size_of
+from hopmix.models.resample import Map, resize_map, size_of
 from hopmix.models.signals import to_answer
+from hopmix.models.upsample import restore
 
 
 @torch.no_grad()

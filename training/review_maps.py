@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from hopmix.models.colours import picture
 from hopmix.models.mixmatch import MixMatch
 from hopmix.models.modalities import Picture
-from hopmix.models.resample import restore
+from hopmix.models.upsample import restore
 from hopmix.training.grids import map_grid
 from hopmix.training.predict import predict
 from hopmix.training.scenes import Scene

@@ -21,10 +21,11 @@ from hopmix.models.images import Size
 from hopmix.models.mixmatch import unit
 from hopmix.models.modalities import Modality
 from hopmix.models.places import replacing
-from hopmix.models.resample import Map, joint_bilateral, resize_map, size_of
+from hopmix.models.resample import Map, resize_map
 from hopmix.models.schema import Schema
 from hopmix.models.signals import from_output, to_signal
 from hopmix.models.tensors import from_bytes
+from hopmix.models.upsample import joint_bilateral
 from hopmix.training.objective import Objective
 from hopmix.training.pretrained import imagenet_input, load_pretrained
 from hopmix.training.scenes import Dataset, Scene
@@ -141,11 +142,7 @@ class Teacher:
 def _sharpen(signal: Tensor, guide: Map, modality: Modality) -> Tensor:
     """A coarse signal at the size of a true map of the same scene, and along that map's edges."""
     answer = signal.permute(1, 2, 0).contiguous().numpy()
-    ys, xs = np.indices(guide.shape[:2]).reshape(2, -1)
-    mixed = joint_bilateral(
-        answer, resize_map(guide, modality, size_of(answer)), guide, modality, ys, xs
-    )
-    return torch.from_numpy(mixed).view(*guide.shape[:2], -1).permute(2, 0, 1)
+    return torch.from_numpy(joint_bilateral(answer, guide, modality)).permute(2, 0, 1)
 
 
 def lessons_for(

@@ -4,101 +4,157 @@ import copy
 import sys
 import threading
 import warnings
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hopmix.models.card import HopperCard
-from hopmix.models.ganhopper import Hop, ResNetGenerator
+from hopmix.models.card import MIN_SIZE, HopperCard
+from hopmix.models.ganhopper import Hop
 from hopmix.models.images import Size
 from hopmix.worker.int8 import quantise
-from hopmix.worker.rewrites import rewritten
-
-Shape = tuple[int, ...]
+from hopmix.worker.rewrites import has_winograd, rewritten
+from hopmix.worker.steps import Served
 
 BATCH_PIXELS = 128 * 128
 """One image: a batch costs a CPU as much as its images do one by one, and delays first frames."""
 LIGHT_WORK = 4e10
 """Weights × pixels, below which a pass is over before a second thread can help."""
+MOST_ABREAST = 4
+"""Light passes side by side. The GIL has no time for more."""
+MOST_SPARES = 4
+"""Further copies of a network, of 8 MiB or so each, for passes of one shape side by side."""
 
 
-def simplified(hop: Hop, card: HopperCard, int8: bool) -> Hop:
-    """The same hop with less arithmetic."""
-    hop = copy.deepcopy(hop) if int8 else hop  # both directions share the hybrid discriminator
-    if isinstance(hop.generator, ResNetGenerator):
-        hop.generator = rewritten(hop.generator, winograd=not card.snug and not int8)
-    if int8:
-        quantise(hop, lambda image: hop(image)[0])
-    return hop
+class InPlace:
+    """A CPU needs no transfers."""
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        return lambda: [tensor.numpy() for tensor in tensors]
 
 
-class Compiled:
-    """For any batch and size, so that no request waits for a compile.
+def light_shapes(hop: Hop, usual: Collection[Size]) -> set[Size]:
+    weights = sum(parameter.numel() for parameter in hop.parameters())
+    return {(width, height) for width, height in usual if weights * width * height < LIGHT_WORK}
 
-    A light network is also compiled for one image of each `usual` size, which is a quarter faster.
-    """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        example: Sequence[Tensor],
-        precision: str,
-        threads: int,
-        usual: Collection[Size] = (),
-    ) -> None:
-        # OpenVINO reports each import to its makers unless this module is missing.
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-        import openvino
+def prepare_hop(
+    hop: Hop, card: HopperCard, usual: Collection[Size], precision: str, int8: bool, threads: int
+) -> "Compiled":
+    """A graph for one image of one shape is a quarter faster, if its network is light."""
 
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the converter's use of torch.jit.trace
-            graph = openvino.convert_model(
-                network,
-                example_input=tuple(example),
-                input=[[-1, tensor.shape[1], -1, -1] for tensor in example],
-            )
-        weights = sum(parameter.numel() for parameter in network.parameters())
-        self.fixed = {(1, 3, h, w) for w, h in usual if weights * w * h < LIGHT_WORK}
+    def graph(winograd: bool) -> Any:
+        fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
+        fast.generator = rewritten(fast.generator, winograd)
+        if int8:
+            quantise(fast, lambda image: fast(image)[0])
+        return convert(Served(fast), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
 
-        def compiled(shape: Shape | None) -> Any:
-            if shape:
-                (sized := graph.clone()).reshape(shape)
-            settings = {
-                "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
-                "INFERENCE_NUM_THREADS": 1 if shape else threads,
-                "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
-            }
-            model = openvino.compile_model(sized if shape else graph, "CPU", settings)
-            return model.create_infer_request()
+    general = graph(winograd=not card.snug and not int8)
+    fixed = {size: Runner(general, precision, 1, size) for size in light_shapes(hop, usual)}
+    if int8 and has_winograd(hop.generator) and not fixed:
+        # In int8, OpenVINO gets Winograd's sums right only where it knows the shape.
+        fewer, even = graph(winograd=True), [size for size in usual if size[1] % 8 == 0]
+        fixed = {size: Runner(fewer, precision, threads, size) for size in even}
+    return Compiled(Runner(general, precision, threads), fixed)
 
-        self.compiled, self.share = compiled, partial(openvino.Tensor, shared_memory=True)
-        self.idle: dict[Shape | None, list[Any]] = defaultdict(list)
-        self.all_cores = threading.Lock()
+
+def prepare_coder(coder: nn.Module, example: Sequence[Tensor], threads: int) -> "Compiled":
+    return Compiled(Runner(convert(coder, [each.clone() for each in example]), "fp32", threads), {})
+
+
+def _openvino() -> Any:
+    # OpenVINO reports each import to its makers unless this module is missing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    return openvino
+
+
+def convert(network: nn.Module, example: Sequence[Tensor]) -> Any:
+    """A graph for any batch and size."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that tracing is deprecated
+        # The converter would trace it twice.
+        traced = torch.jit.trace(network.eval(), tuple(example), check_trace=False)
+        shapes = [[-1, tensor.shape[1], -1, -1] for tensor in example]
+        return _openvino().convert_model(traced, example_input=tuple(example), input=shapes)
+
+
+class Runner:
+    """A graph, compiled for any input or for one image of one `size`. Threads take turns."""
+
+    def __init__(self, graph: Any, precision: str, threads: int, size: Size | None = None) -> None:
+        self.graph, self.size, self.tensor = graph, size, _openvino().Tensor
+        self.settings = {
+            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
+        }
+        self.idle: SimpleQueue[Any] = SimpleQueue()
+        self.ready, self.growing = False, threading.Lock()
 
     def warm(self) -> None:
-        for shape in (None, *self.fixed):
-            self.idle[shape].append(self.compiled(shape))
+        with self.growing:
+            if not self.ready:
+                self._add_copy()
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """Light passes can run side by side, from several threads; the others take turns."""
-        if (shape := (1, *tensors[0].shape[1:])) not in self.fixed:
-            with self.all_cores:
-                return self._infer(None, tensors)
-        if len(tensors[0]) > 1:  # one by one, so that company changes no bit
-            return [*map(torch.cat, zip(*map(self, tensors[0].split(1)), strict=True))]
-        return self._infer(shape, tensors)
+    def add_spare(self) -> bool:
+        """Compile another copy while nobody waits for it, unless one is on its way."""
 
-    def _infer(self, shape: Shape | None, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        try:
-            request = self.idle[shape].pop()
-        except IndexError:
-            request = self.compiled(shape)
-        inputs = {index: self.share(t.contiguous().numpy()) for index, t in enumerate(tensors)}
+        def add() -> None:
+            try:
+                self._add_copy()
+            finally:
+                self.growing.release()
+
+        if begun := self.growing.acquire(blocking=False):
+            threading.Thread(target=add, daemon=False).start()
+        return begun
+
+    def _add_copy(self) -> None:
+        graph = self.graph.clone()
+        if self.size:
+            graph.reshape([1, 3, *self.size[::-1]])
+        self.idle.put(_openvino().compile_model(graph, "CPU", self.settings).create_infer_request())
+        self.ready = True
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        if not self.ready:
+            self.warm()
+        inputs = {
+            index: self.tensor(tensor.contiguous().numpy(), shared_memory=True)
+            for index, tensor in enumerate(tensors)
+        }
+        request = self.idle.get()
         try:
             return [torch.from_numpy(result) for result in request.infer(inputs).to_tuple()]
         finally:
-            self.idle[shape].append(request)
+            self.idle.put(request)
+
+
+class Compiled:
+    """A network for any batch and size, so that no request waits for a compile."""
+
+    def __init__(self, general: Runner, fixed: Mapping[Size, Runner]) -> None:
+        self.general, self.fixed, self.spares = general, fixed, 0
+
+    def warm(self) -> None:
+        for runner in (self.general, *self.fixed.values()):
+            runner.warm()
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        count, _, height, width = tensors[0].shape
+        if not (runner := self.fixed.get((width, height))):
+            return self.general(*tensors)
+        if count > 1:  # one by one, so that company changes no bit
+            return [*map(torch.cat, zip(*map(runner, tensors[0].split(1)), strict=True))]
+        if runner.ready and runner.idle.empty() and self.spares < MOST_SPARES:
+            self.spares += runner.add_spare()
+        return runner(*tensors)

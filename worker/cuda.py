@@ -1,9 +1,11 @@
 """Networks on a GPU: channels-last under autocast, and if asked for, fused and in CUDA graphs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hopmix.models.images import Size
@@ -12,6 +14,36 @@ BATCH_PIXELS = 64 * 128 * 128
 
 Graph = tuple[torch.cuda.CUDAGraph, Tensor, Sequence[Tensor]]
 """With the input that it reads and the outputs that it writes."""
+
+
+class Streams:
+    """Pinned transfers on streams of their own, so that they run beside another batch's pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.there, self.back = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        compute = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self.there):
+            tensor = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)
+        compute.wait_stream(self.there)
+        tensor.record_stream(compute)  # or the next transfer could reuse its memory too soon
+        return tensor
+
+    def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        self.back.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self.back):
+            copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # these are pinned
+        for tensor in tensors:
+            tensor.record_stream(self.back)
+        arrived = self.back.record_event()
+
+        def wait() -> list[NDArray[Any]]:
+            arrived.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
 
 
 class Resident:

@@ -1,22 +1,25 @@
 """One device, which holds models and takes one hop for each chain of a batch."""
 
 import logging
+import traceback
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import psutil
 import torch
 from torch import Tensor, nn
 
-from hopmix.models.card import MIN_SIZE, HopperCard
+from hopmix.models.card import HopperCard
 from hopmix.models.errors import InputError
 from hopmix.models.folder import Model
 from hopmix.models.ganhopper import Hop, Hopper
+from hopmix.models.images import Size
 from hopmix.models.tensors import best_precision, pick_device
 from hopmix.worker import cpu, cuda
-from hopmix.worker.protocol import Failure, Frame, network_shape
-from hopmix.worker.scheduler import Chain, Step
-from hopmix.worker.steps import HopStep, Network, PredictionStep, Served
+from hopmix.worker.protocol import Failure, network_shape
+from hopmix.worker.scheduler import Chain, Pending, Results, Scheduler, Step
+from hopmix.worker.steps import HopStep, Link, Network, PredictionStep, Served
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +36,29 @@ class Engine:
         self.precision = best_precision(self.device) if precision in ("auto", "int8") else precision
         """Of whatever is not in int8."""
         self.threads, self.graphs = threads, graphs
-        self.batch_pixels = cuda.BATCH_PIXELS if self.on_cuda else cpu.BATCH_PIXELS
+        self.link: Link = cuda.Streams(self.device) if self.on_cuda else cpu.InPlace()
+        self.lanes = min(threads, cpu.MOST_ABREAST)
+        self.pool = ThreadPoolExecutor(self.lanes)
         log.info("Running on %s in %s", self.device, "int8" if self.int8 else self.precision)
+
+    def scheduler(self, batch_pixels: int | None = None) -> Scheduler:
+        usual = cuda.BATCH_PIXELS if self.on_cuda else cpu.BATCH_PIXELS
+        return Scheduler(batch_pixels or usual, self._abreast)
+
+    def _abreast(self, chain: Chain) -> int:
+        """A GPU is given its next batch before the last one's results are read."""
+        if self.on_cuda:
+            return 2
+        return self.lanes if chain.task.shape in chain.step.light else 1
 
     def load(self, model: Model, lazily: bool = False) -> Step:
         """The model, resident and warmed up, or `lazily` with each part left until it is used."""
         step: HopStep | PredictionStep
         if isinstance(model, Hopper):
-            step = HopStep(model, self.device, partial(self._prepare_hop, model.card))
+            light = cpu.light_shapes(Hop(model, 1), _usual_shapes(model.card))
+            step = HopStep(model, self.link, partial(self._prepare_hop, model.card), light)
         else:
-            step = PredictionStep(model, self.device, self._prepare_coder)
+            step = PredictionStep(model, self.link, self._prepare_coder)
         if not lazily:
             with torch.inference_mode():
                 step.warm()
@@ -51,15 +67,11 @@ class Engine:
     @torch.inference_mode(False)
     @torch.no_grad()
     def _prepare_hop(self, card: HopperCard, hop: Hop) -> Network:
-        longs = [int(card.size * ratio) for ratio in USUAL]
-        sizes = [size for long in longs for size in ((card.size, long), (long, card.size))]
-        usual = {network_shape(size, card.snug) for size in sizes}
+        usual = _usual_shapes(card)
         if self.on_cuda:
             graphed = [min(usual)] if self.graphs else []
             return cuda.Resident(Served(hop).eval(), self.device, self.precision, graphed)
-        served = Served(cpu.simplified(hop, card, self.int8)).eval()
-        example = [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)]
-        return cpu.Compiled(served, example, self.precision, self.threads, usual)
+        return cpu.prepare_hop(hop, card, usual, self.precision, self.int8, self.threads)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -67,7 +79,7 @@ class Engine:
         """In fp32: bf16 would band depth, and in it OpenVINO loses the pooling indices."""
         if self.on_cuda:
             return cuda.Resident(coder.eval(), self.device, "fp32")
-        return cpu.Compiled(coder.eval(), [each.clone() for each in example], "fp32", self.threads)
+        return cpu.prepare_coder(coder, example, self.threads)
 
     def memory(self) -> int:
         """Bytes that this process holds on its device."""
@@ -75,11 +87,29 @@ class Engine:
             return torch.cuda.memory_reserved(self.device)
         return psutil.Process().memory_info().rss
 
-    def step(self, batch: Sequence[Chain]) -> list[Frame | Failure]:
+    def step(self, batch: Sequence[Chain]) -> Results:
         """A result for each chain, whose `hop` moves on. A chain that fails, fails alone."""
+        return self.begin(batch)()
+
+    def begin(self, batch: Sequence[Chain], beside: bool = False) -> Pending:
+        """`step` in two halves, of which only the second can raise.
+
+        A GPU computes between them, and so does a CPU if the batch is to run `beside` another.
+        """
+        if beside and not self.on_cuda:
+            return self.pool.submit(self.step, batch).result
         try:
             with torch.inference_mode():
-                results = batch[0].step(batch)
+                return partial(self._finish, batch, batch[0].step(batch))
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the memory that ran out
+            return partial(self._finish, batch, error)
+
+    def _finish(self, batch: Sequence[Chain], pending: Pending | Exception) -> Results:
+        try:
+            if isinstance(pending, Exception):
+                raise pending
+            results = pending()
         except torch.AcceleratorError:
             raise  # the device is lost to this process, and another worker must take the jobs
         except Exception as error:
@@ -93,6 +123,11 @@ class Engine:
             for chain in batch:
                 chain.hop += 1
             return results
-        # Outside the handler, whose traceback would hold on to the memory that may have run out.
         half = len(batch) // 2
         return self.step(batch[:half]) + self.step(batch[half:])
+
+
+def _usual_shapes(card: HopperCard) -> set[Size]:
+    longs = [int(card.size * ratio) for ratio in USUAL]
+    sizes = [size for long in longs for size in ((card.size, long), (long, card.size))]
+    return {network_shape(size, card.snug) for size in sizes}

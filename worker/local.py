@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from hopmix.worker.engine import Engine
 from hopmix.worker.protocol import Failure, Frame
-from hopmix.worker.scheduler import Chain, Scheduler
+from hopmix.worker.scheduler import Chain, Landing, Scheduler
 
 Deliver = Callable[[Frame | Failure], bool]
 """Takes each result, in the worker's thread, and says whether its chain is still wanted."""
@@ -44,14 +44,20 @@ class LocalWorker:
                 if chain := self.queue.get():
                     batcher.admit(chain)
                 continue
-            batch = batcher.next_batch()
-            for chain, result in zip(batch, self._step(batch), strict=True):
+            batcher.turn(self._launch)
+
+    def _launch(self, batch: list[Chain], beside: bool) -> Landing:
+        pending = self.engine.begin(batch, beside)
+
+        def land() -> None:
+            try:
+                results = pending()
+            except Exception as error:  # nobody would hear it in this thread
+                results = [Failure(503, f"the device has failed ({error}): start again")]
+                results *= len(batch)
+            for chain, result in zip(batch, results, strict=True):
                 if not self.callers[chain](result) or isinstance(result, Failure) or result.last:
-                    batcher.retire(chain)
+                    self.batcher.retire(chain)
                     del self.callers[chain]
 
-    def _step(self, batch: list[Chain]) -> list[Frame | Failure]:
-        try:
-            return self.engine.step(batch)
-        except Exception as error:  # nobody would hear it in this thread
-            return [Failure(503, f"the device has failed ({error}): start again")] * len(batch)
+        return land

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, PositiveInt, TypeAdapter
@@ -114,6 +115,7 @@ def pick_card(cards: Mapping[str, Card], model: str, kind: type[CardT]) -> CardT
     raise Failure(404, f"there is no model {model!r}: {remedy}")
 
 
+@lru_cache(1024)
 def network_shape(size: Size, snug: bool = False) -> Size:
     """One of a few shapes, chosen by an image's own size alone and never by its batch."""
 

@@ -1,24 +1,40 @@
-"""The paper's generator with less arithmetic, for a CPU. The function stays the same."""
+"""The generators with less arithmetic, for a CPU. Their functions stay the same."""
+
+import copy
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.ganhopper import Residual, ResNetGenerator
+from hopmix.models.ganhopper import Residual, ResNetGenerator, UNetGenerator
 
 LEAST_CHANNELS = 128
 """With fewer, Winograd's additions cost more than the products that they save."""
 
 
-def rewritten(generator: ResNetGenerator, winograd: bool) -> nn.Module:
+def has_winograd(generator: nn.Module) -> bool:
+    return isinstance(generator, ResNetGenerator) and any(
+        conv.in_channels >= LEAST_CHANNELS
+        for block in generator
+        if isinstance(block, Residual)
+        for conv in block
+        if isinstance(conv, nn.Conv2d)
+    )
+
+
+def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
     """`winograd` needs a height that is divisible by 8."""
+    if isinstance(generator, UNetGenerator):
+        act, last = (generator := copy.deepcopy(generator)).up[-1].children()
+        generator.up[-1] = nn.Sequential(act, _four_at_once(last))
+        return generator
+    assert isinstance(generator, ResNetGenerator)
     *layers, last, tanh = generator
-    blocks = [index for index, layer in enumerate(layers) if isinstance(layer, Residual)]
-    assert isinstance(last, nn.Conv2d)
-    if winograd and blocks and 4 * last.in_channels >= LEAST_CHANNELS:
+    if winograd and has_winograd(generator):
+        blocks = [index for index, layer in enumerate(layers) if isinstance(layer, Residual)]
         trunk = slice(blocks[0], blocks[-1] + 1)
         layers[trunk] = [_Deal(), *map(_with_winograd, layers[trunk]), _Gather()]
-    return nn.Sequential(*layers, *_four_at_once(last), tanh)
+    return nn.Sequential(*layers, _four_at_once(last), tanh)
 
 
 def _with_winograd(module: nn.Module) -> nn.Module:
@@ -61,14 +77,16 @@ class WinogradRows(nn.Module):
         return torch.cat([m0 + (m1 + m2), (m1 - m2) - m3], 2)
 
 
-def _four_at_once(conv: nn.Conv2d) -> list[nn.Module]:
+def _four_at_once(conv: nn.Module) -> nn.Module:
     """The convolution to RGB on 2×2 pixels at a time, since 3 channels fill few of 16 lanes."""
+    assert isinstance(conv, nn.Conv2d)
     size, weight = conv.kernel_size[0], conv.weight.detach()
     shifted = [F.pad(weight, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]
     wide = _conv(torch.stack(shifted, 1).flatten(0, 1), stride=2)
     if conv.bias is not None:
         wide.bias = nn.Parameter(conv.bias.repeat_interleave(4), requires_grad=False)
-    return [nn.ReflectionPad2d(size // 2), wide, nn.PixelShuffle(2)]
+    pad = nn.ReflectionPad2d if conv.padding_mode == "reflect" else nn.ZeroPad2d
+    return nn.Sequential(pad(size // 2), wide, nn.PixelShuffle(2))
 
 
 def _conv(weight: Tensor, stride: int = 1, groups: int = 1) -> nn.Conv2d:

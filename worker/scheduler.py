@@ -1,9 +1,10 @@
 """Continuous batching: which chains take their next hop together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+from hopmix.models.images import Size
 from hopmix.worker.protocol import Failure, Frame, Inputs, Task, pixels
 
 MAX_CHAINS = 64
@@ -30,21 +31,36 @@ class Chain:
     """The hybridness of each frame."""
 
 
-Step = Callable[[Sequence[Chain]], list[Frame | Failure]]
+Results = list[Frame | Failure]
+Pending = Callable[[], Results]
+"""Waits for a pass that has begun, and gives a result for each of its chains."""
+Landing = Callable[[], None]
+"""Waits for a pass, delivers its results and retires the chains that have ended."""
+
+
+class Step(Protocol):
+    """A model on a device."""
+
+    light: Collection[Size]
+    """The shapes at which a pass takes one core of a CPU."""
+
+    def __call__(self, batch: Sequence[Chain]) -> Pending: ...
 
 
 class Scheduler:
     """Admitted chains take turns, but for first hops, which go first."""
 
-    def __init__(self, batch_pixels: int) -> None:
-        self.batch_pixels = batch_pixels
+    def __init__(self, batch_pixels: int, abreast: Callable[[Chain], int] = lambda _: 1) -> None:
+        """`abreast` says how many passes may be under way, if one of them is this chain's."""
+        self.batch_pixels, self.abreast = batch_pixels, abreast
         self.chains: list[Chain] = []
         """Whoever has waited longest comes first."""
         self._jumps = 0
+        self._flying: list[tuple[list[Chain], Landing]] = []
 
     def has_capacity(self) -> bool:
         """Whether to take another job, or leave it in the queue for a worker who can start it."""
-        waiting = sum(pixels(chain.task) for chain in self.chains if not chain.hop)
+        waiting = sum(pixels(chain.task) for chain in self._ready() if not chain.hop)
         return (
             waiting < self.batch_pixels
             and len(self.chains) < max(MAX_CHAINS, 2 * self.batch_pixels // 128**2)
@@ -57,9 +73,33 @@ class Scheduler:
     def retire(self, chain: Chain) -> None:
         self.chains.remove(chain)
 
+    def clear(self) -> None:
+        self.chains, self._flying = [], []
+
+    def turn(self, launch: Callable[[list[Chain], bool], Landing]) -> None:
+        """Begin a pass, land one, or both. `launch` is told if its batch runs beside another."""
+        if not (batch := self.next_batch()):
+            self._land(len(self._flying) - 1)
+            return
+        most = 1 if batch[0].alone else self.abreast(batch[0])
+        self._land(most - 1)
+        beside = most > 1 and len(self.chains) > len(batch)
+        self._flying.append((batch, launch(batch, beside)))
+        self._land(most - 1)
+
+    def _land(self, leaving: int) -> None:
+        while len(self._flying) > leaving:
+            self._flying[0][1]()
+            del self._flying[0]
+
+    def _ready(self) -> list[Chain]:
+        flying = {chain for batch, _ in self._flying for chain in batch}
+        return [chain for chain in self.chains if chain not in flying]
+
     def next_batch(self) -> list[Chain]:
-        """At least one chain, and as many more of its group as fit."""
-        ready = list(self.chains)
+        """A chain that is not on the device, if there is one, and others of its group that fit."""
+        if not (ready := self._ready()):
+            return []
         longest_waiting = ready[0]
         if self._jumps < MAX_JUMPS:
             ready.sort(key=lambda chain: chain.hop > 0)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from hopmix.models.card import MIN_SIZE
 from hopmix.models.ganhopper import Hop, Hopper
+from hopmix.models.images import Size
 from hopmix.models.mixmatch import Code, Encoder, MixMatch, translate
 from hopmix.models.modalities import Categorical
 from hopmix.models.signals import feature_count, to_answer
 from hopmix.models.tensors import from_bytes, to_bytes
 from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
-from hopmix.worker.scheduler import Chain
+from hopmix.worker.scheduler import Chain, Pending, Results
 
 
 class Network(Protocol):
@@ -30,21 +31,17 @@ class Network(Protocol):
         """Do now whatever a first call would wait for."""
 
 
+class Link(Protocol):
+    """How arrays reach a device and come back."""
+
+    def send(self, array: NDArray[Any]) -> Tensor: ...
+
+    def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
+        """Begin to bring them back. What it returns waits for them."""
+
+
 Key = TypeVar("Key", int, str)
 NOT_FINITE = "the model's output for this image is not finite: its weights may be damaged"
-
-
-def _send(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def _fetch(*tensors: Tensor) -> list[NDArray[Any]]:
-    """From a GPU, through pinned memory and with one wait for all of them."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream(tensors[0].device).synchronize()
-    return [copy.numpy() for copy in copies]
 
 
 def _once(prepare: Callable[[Key], Network]) -> Callable[[Key], Network]:
@@ -59,51 +56,61 @@ def _once(prepare: Callable[[Key], Network]) -> Callable[[Key], Network]:
 
 
 class Served(nn.Module):
-    """A hop's state, frames, a sum that is finite if they are, and any hybridness, in one pass."""
+    """A hop's state, its frames and its figures, in one pass.
+
+    An image's figures are a mean that is finite if its frame is, and any hybridness.
+    """
 
     def __init__(self, hop: Hop) -> None:
         super().__init__()
         self.hop = hop
 
-    def forward(self, before: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         after, *scores = self.hop(before)
         after = after.float()
-        return after, to_bytes(after).contiguous(), after.mean((1, 2, 3)), *scores
+        figures = torch.stack([after.mean((1, 2, 3)), *scores], 1)
+        return after, to_bytes(after).contiguous(), figures
 
 
 class HopStep:
     def __init__(
-        self, model: Hopper, device: torch.device, prepare: Callable[[Hop], Network]
+        self, model: Hopper, link: Link, prepare: Callable[[Hop], Network], light: Collection[Size]
     ) -> None:
-        self.card, self.device = model.card, device
+        self.card, self.link, self.light = model.card, link, light
         self.network: Callable[[int], Network] = _once(lambda target: prepare(Hop(model, target)))
 
     def warm(self) -> None:
         for target in self.card.targets:
             self.network(target).warm()
-            self.network(target)(torch.zeros(1, 3, MIN_SIZE, MIN_SIZE, device=self.device))
+            self.network(target)(self.link.send(np.zeros((1, 3, MIN_SIZE, MIN_SIZE), np.float32)))
 
-    def __call__(self, batch: Sequence[Chain]) -> list[Frame | Failure]:
+    def __call__(self, batch: Sequence[Chain]) -> Pending:
         tasks = [chain.task for chain in batch if isinstance(chain.task, Hops)]
         if new := [chain for chain in batch if not chain.hop]:
-            starts = from_bytes(_send(np.stack([*map(_mirrored_out, new)]), self.device))
-            for chain, state in zip(new, starts.split(1), strict=True):
-                chain.state = state
+            starts = from_bytes(self.link.send(np.stack([*map(_mirrored_out, new)])))
+            for index, chain in enumerate(new):
+                chain.state = starts[index : index + 1] if new[1:] else starts
         before = torch.cat([chain.state for chain in batch]) if batch[1:] else batch[0].state
         after, *outputs = self.network(tasks[0].target)(before)
-        images, sums, *scores = _fetch(*outputs)
-        readings = scores[0].tolist() if scores else [None] * len(batch)
+        fetched = self.link.fetch(*outputs)
 
-        results: list[Frame | Failure] = []
-        for index, (chain, task) in enumerate(zip(batch, tasks, strict=True)):
-            chain.state, (width, height) = after[index : index + 1], task.size
-            chain.readings.append(reading := readings[index])
-            image, last = images[index, :height, :width], task.is_over(chain.readings)
-            sound = math.isfinite(sums[index] + (reading or 0))
-            results.append(
-                Frame(chain.hop + 1, image, reading, last) if sound else Failure(500, NOT_FINITE)
-            )
-        return results
+        def finish() -> Results:
+            results: Results = []
+            images, figures = fetched()
+            for index, (chain, task) in enumerate(zip(batch, tasks, strict=True)):
+                chain.state = after[index : index + 1] if batch[1:] else after
+                (width, height), (mean, *scores) = task.size, figures[index].tolist()
+                chain.readings.append(reading := scores[0] if scores else None)
+                image, last = images[index, :height, :width], task.is_over(chain.readings)
+                frame = Frame(chain.hop + 1, image, reading, last)
+                results.append(_checked(frame, mean + sum(scores)))
+            return results
+
+        return finish
+
+
+def _checked(frame: Frame, total: float) -> Frame | Failure:
+    return frame if math.isfinite(total) else Failure(500, NOT_FINITE)
 
 
 def _mirrored_out(chain: Chain) -> NDArray[np.uint8]:
@@ -136,18 +143,20 @@ class _Decode(nn.Module):
 
 
 class PredictionStep:
+    light: Collection[Size] = ()
+
     def __init__(
         self,
         model: MixMatch,
-        device: torch.device,
+        link: Link,
         prepare: Callable[[nn.Module, Sequence[Tensor]], Network],
     ) -> None:
-        self.card, self.device = model.card, device
+        self.card, self.link = model.card, link
         self.unpools = {name: model.unpools(name) for name in self.card.modalities}
 
         def blank(name: str) -> Tensor:
             channels = feature_count(self.card.modalities[name], self.card.coder)
-            return torch.zeros(1, channels, *self.card.size[::-1], device=device)
+            return link.send(np.zeros((1, channels, *self.card.size[::-1]), np.float32))
 
         def decoder(name: str) -> Network:
             code = self.encoder(self.card.anchor)(blank(self.card.anchor))
@@ -169,20 +178,22 @@ class PredictionStep:
     def decode(self, name: str, code: Code) -> Tensor:
         return self.decoder(name)(code.latent, *(code.indices if self.unpools[name] else ()))[0]
 
-    def __call__(self, batch: Sequence[Chain]) -> list[Frame | Failure]:
+    def __call__(self, batch: Sequence[Chain]) -> Pending:
         tasks = [chain.task for chain in batch if isinstance(chain.task, Prediction)]
         first, target = tasks[0], self.card.modalities[tasks[0].target]
 
         def stacked(key: str) -> Tensor:
-            return _send(np.stack([chain.inputs[key] for chain in batch]), self.device)
+            return self.link.send(np.stack([chain.inputs[key] for chain in batch]))
 
-        tangents = torch.tensor([task.tangents for task in tasks], device=self.device)
+        tangents = self.link.send(np.array([task.tangents for task in tasks], np.float32))
         fusion = None
         if first.alpha is not None:
-            fusion = stacked("anchor"), torch.tensor([task.alpha for task in tasks])
+            alphas = np.array([task.alpha for task in tasks], np.float32)
+            fusion = stacked("anchor"), self.link.send(alphas)
         signal = translate(self, first.source, first.target, stacked("image"), tangents, fusion)
         answers = to_answer(signal.half() if isinstance(target, Categorical) else signal, target)
-        return [
-            Frame(1, answer, last=True) if math.isfinite(total) else Failure(500, NOT_FINITE)
-            for answer, total in zip(*_fetch(answers, signal.sum((1, 2, 3))), strict=True)
+        fetched = self.link.fetch(answers, signal.sum((1, 2, 3)))
+        return lambda: [
+            _checked(Frame(1, answer, last=True), total)
+            for answer, total in zip(*fetched(), strict=True)
         ]

@@ -2,7 +2,8 @@
 
 local OPEN, HELD, COSTS, METERS = 'hopmix:open', 'hopmix:held', 'hopmix:costs', 'hopmix:meters'
 local QUEUE, TAKEN, QUEUES = 'rq:queue:hopmix', 'rq:queue:hopmix:intermediate', 'rq:queues'
-local SHARED, TOMBSTONE = 3 * 86400 * 1000, 60 * 1000
+local STARTED = 'rq:wip:hopmix'
+local SHARED, TOMBSTONE, LEASE, ENDED_RECORD = 3 * 86400 * 1000, 60 * 1000, 6 * 1000, 10 * 1000
 local RECORD_BYTES = 4096
 local END = '99-0' -- after any hop
 
@@ -51,7 +52,9 @@ local function finish(id, outcome, about)
   call('HSET', key('job', id), 'outcome', outcome)
   call('XADD', key('frames', id), END, 'about', cjson.encode(about), 'values', '')
   call('UNLINK', key('input', id))
-  if outcome ~= 'done' and call('LREM', QUEUE, 1, id) == 1 then call('UNLINK', 'rq:job:' .. id) end
+  if outcome ~= 'done' and call('LREM', QUEUE, 1, id) + call('LREM', TAKEN, 1, id) > 0 then
+    call('UNLINK', 'rq:job:' .. id)
+  end
   for _, name in ipairs(own_keys(id)) do call('PEXPIRE', name, keep) end
   charge(id, size, keep)
   count('jobs/' .. model .. '/' .. outcome)
@@ -73,6 +76,49 @@ local function drop(id)
   charge(id, 0)
 end
 
+local function queued() return call('LLEN', QUEUE) + call('LLEN', TAKEN) end
+
+-- RQ's records of a job that a worker runs. The execution's id is the worker's name.
+local function execution(id, worker)
+  local name = id .. ':' .. worker
+  return name, 'rq:execution:' .. name, 'rq:executions:' .. id, 'rq:worker:' .. worker
+end
+
+local function lease(id, worker)
+  local name, record, of_job, of_worker = execution(id, worker)
+  local seconds, ends = now / 1000, math.floor((now + LEASE) / 1000)
+  call('HSET', record, 'id', worker, 'job_id', id, 'worker_name', worker, 'last_heartbeat', seconds)
+  call('HSETNX', record, 'created_at', seconds)
+  call('ZADD', of_job, ends, worker)
+  call('ZADD', STARTED, ends, name)
+  call('SADD', of_worker .. ':executions', name)
+  for _, each in ipairs({record, of_job, of_worker .. ':executions'}) do
+    call('PEXPIRE', each, LEASE)
+  end
+  keep_alive(STARTED)
+end
+
+-- With no status, the job was cancelled or has missed its deadline, and RQ keeps no record.
+local function end_lease(id, worker, status)
+  local name, record, of_job, of_worker = execution(id, worker)
+  call('UNLINK', record)
+  call('ZREM', of_job, worker)
+  call('ZREM', STARTED, name)
+  call('SREM', of_worker .. ':executions', name)
+  if not status then return call('UNLINK', 'rq:job:' .. id) end
+  local registry = 'rq:' .. status .. ':hopmix'
+  call('HSET', 'rq:job:' .. id, 'status', status)
+  call('ZADD', registry, math.floor((now + ENDED_RECORD) / 1000), id)
+  call('PEXPIRE', 'rq:job:' .. id, ENDED_RECORD)
+  call('PEXPIRE', registry, ENDED_RECORD)
+end
+
+local function show_state(worker)
+  local record = 'rq:worker:' .. worker
+  local state = call('EXISTS', record .. ':executions') == 1 and 'busy' or 'idle'
+  if call('EXISTS', record) == 1 then call('HSET', record, 'state', state) end
+end
+
 local ops = {}
 
 -- What `admit` would say, with the id of the job that would answer.
@@ -89,9 +135,12 @@ function ops.consider(id, terms, ticket)
   return {'new', id}
 end
 
--- The caller has just set the job's input and upload, in the same transaction.
+-- The caller has just set the job's upload and input, unless Redis was out of memory.
 function ops.admit(id, terms, ticket, ...)
   local verdict, t = ops.consider(id, terms, ticket), cjson.decode(terms)
+  if call('EXISTS', key('input', id), key('upload', id)) < (t.kept > 0 and 2 or 1) then
+    verdict = {'memory', ''}
+  end
   if verdict[1] ~= 'new' then
     call('UNLINK', key('input', id), key('upload', id))
     return verdict
@@ -114,26 +163,13 @@ function ops.admit(id, terms, ticket, ...)
   return verdict
 end
 
--- Who sent it, how many workers died in its hops, its age, and whether it has begun before.
-function ops.begin(id)
-  local began, sender = field(id, 'began', 'sender')
-  if not began then return false end
-  local strikes = 0
-  for _, name in ipairs(call('HKEYS', key('job', id))) do
-    if name:find('^strike:') then strikes = strikes + 1 end
-  end
-  local again = 1 - call('HSETNX', key('job', id), 'waited', now - began)
-  if again == 1 then count('retries') end
-  return {sender, strikes, tostring(now - began), again}
-end
-
 function ops.strike(id, worker)
   if field(id, 'began') then call('HSET', key('job', id), 'strike:' .. worker, 1) end
 end
 
 function ops.acquit(id, worker) call('HDEL', key('job', id), 'strike:' .. worker) end
 
-function ops.frame(id, hop, last, about, values)
+local function add_frame(id, hop, last, about, values)
   if call('EXISTS', key('input', id)) == 0 then return 'unwanted' end
   local frames = key('frames', id)
   local ahead = hop - call('XLEN', frames)
@@ -146,7 +182,7 @@ function ops.frame(id, hop, last, about, values)
     call('PEXPIRE', frames, call('PTTL', key('job', id)))
     call('HINCRBY', key('job', id), 'size', #values)
   end
-  if last == '1' then
+  if last then
     local began, waited = field(id, 'began', 'waited')
     local hops = call('XLEN', frames)
     finish(id, 'done', {hops = hops, queue_ms = tonumber(waited or 0), total_ms = now - began})
@@ -156,6 +192,62 @@ end
 
 function ops.fail(id, status, detail)
   finish(id, 'failed', {status = tonumber(status), detail = detail})
+end
+
+-- The next job that is still wanted, now leased to the worker. An idle worker waits by moving a job
+-- to TAKEN; if it dies before this, any other finds the job there.
+local function take(worker)
+  while true do
+    local id = call('LPOP', TAKEN) or call('LPOP', QUEUE)
+    if not id then return false end
+    local job = 'rq:job:' .. id
+    local data, input = call('HGET', job, 'data'), call('GET', key('input', id))
+    local began, limit, sender = field(id, 'began', 'limit', 'sender')
+    if data and input and began then
+      call('HSET', job, 'status', 'started', 'worker_name', worker)
+      call('PEXPIRE', job, limit + TOMBSTONE)
+      lease(id, worker)
+      local strikes = 0
+      for _, name in ipairs(call('HKEYS', key('job', id))) do
+        if name:find('^strike:') then strikes = strikes + 1 end
+      end
+      local again = 1 - call('HSETNX', key('job', id), 'waited', now - began)
+      if again == 1 then count('retries') end
+      return {id, data, input, sender, strikes, tostring(now - began), again}
+    end
+    end_lease(id, worker, data and not began and 'failed') -- it is not hopmix's, or has ended
+  end
+end
+
+-- A worker hands in its results, five arguments each, and if it has `room` takes another job.
+local function turn(worker, room)
+  local receipts, changed = {}, false
+  for at = 4, #ARGV, 5 do
+    local id, kind, number, text, values = unpack(ARGV, at, at + 4)
+    local receipt, status = 'new', kind ~= 'frame' and kind
+    if kind == 'failed' then
+      ops.fail(id, number, text)
+    else
+      receipt = add_frame(id, number, kind == 'finished', text, values)
+    end
+    if status or receipt == 'unwanted' then
+      end_lease(id, worker, receipt ~= 'unwanted' and status)
+      changed = true
+    end
+    receipts[#receipts + 1] = receipt
+  end
+  local taken = room and take(worker)
+  if changed or taken then show_state(worker) end
+  return {receipts, taken, queued()}
+end
+
+-- A lease that has ended or run out stays so. Returns the clock that leases go by, in seconds.
+function ops.renew(worker, ...)
+  for _, id in ipairs({...}) do
+    if call('ZSCORE', STARTED, (execution(id, worker))) then lease(id, worker) end
+  end
+  show_state(worker)
+  return math.floor(now / 1000)
 end
 
 -- Where the job stands. It also ends a job that nothing else would: RQ drops some without a word.
@@ -195,17 +287,10 @@ function ops.release(id, outcome)
   drop(id)
 end
 
--- A worker died between taking this job from the queue and recording that it had.
-function ops.put_back(id)
-  if call('LREM', TAKEN, 1, id) == 1 and call('EXISTS', 'rq:job:' .. id) == 1 then
-    call('LPUSH', QUEUE, id)
-    keep_alive(QUEUE)
-  end
-end
-
 function ops.load()
   sweep()
-  return {call('LLEN', QUEUE), call('ZCARD', OPEN), tonumber(call('HGET', COSTS, 'total') or 0)}
+  return {queued(), call('ZCARD', OPEN), tonumber(call('HGET', COSTS, 'total') or 0)}
 end
 
+if ARGV[1] == 'turn' then return turn(ARGV[2], ARGV[3] == '1') end -- too many to unpack
 return ops[ARGV[1]](unpack(ARGV, 2))

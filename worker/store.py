@@ -12,10 +12,10 @@ hopmix:workers       the names under which to look for
 hopmix:worker:NAME   a worker's models and its load, for as long as it makes progress
 """
 
-import json
+import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +23,7 @@ import redis
 import redis.asyncio
 import safetensors.numpy
 from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 from redis.backoff import NoBackoff
 from redis.client import Pipeline
 from rq import Queue, Retry
@@ -32,7 +33,8 @@ from rq.utils import now
 from hopmix.models.card import Card
 from hopmix.models.schema import Schema
 from hopmix.worker.meters import Tally
-from hopmix.worker.protocol import Done, Failure, Frame, Inputs, Task
+from hopmix.worker.protocol import TASK, Done, Failure, Frame, Inputs, Task
+from hopmix.worker.wire import SCRIPT, AsyncWire, Command, Wire, Word
 
 QUEUE = "hopmix"
 FUNCTION = "hopmix.chain"
@@ -45,7 +47,7 @@ SHARED_SECONDS = 3 * 86400
 RETRIES = 10
 """Deaths of a worker that a job outlasts, unless it is to blame for them."""
 
-_SCRIPT = Path(__file__).with_suffix(".lua").read_bytes()
+_QUEUED = Queue.redis_queue_namespace_prefix + QUEUE
 _INPUT, _UPLOAD, _FRAMES = "hopmix:input:{}", "hopmix:upload:{}", "hopmix:frames:{}"
 _WORKER, _WORKERS, _METERS = "hopmix:worker:{}", "hopmix:workers", "hopmix:meters"
 _CARDS = TypeAdapter(dict[str, list[Card]])
@@ -91,12 +93,21 @@ class Limits(NamedTuple):
 
 
 class Begun(NamedTuple):
+    id: str
+    task: Task | None
+    """None if this version of hopmix does not know its kind."""
     inputs: Inputs
     sender: Sender
     strikes: int
     age: float
     """Seconds since it was accepted."""
     again: bool
+
+
+class Turn(NamedTuple):
+    receipts: list[Receipt]
+    begun: Begun | None
+    queued: int
 
 
 class Standing(NamedTuple):
@@ -129,10 +140,6 @@ def open_queue(connection: redis.Redis) -> Queue:
     return Queue(QUEUE, connection, serializer=JSONSerializer)
 
 
-def _run(client: Any, operation: str, *arguments: Any) -> Any:
-    return client.eval(_SCRIPT, 0, operation, *arguments)
-
-
 def add_totals(pipe: AnyPipeline, amounts: Mapping[str, float]) -> None:
     for name, amount in amounts.items():
         pipe.hincrbyfloat(_METERS, name, amount)
@@ -140,69 +147,57 @@ def add_totals(pipe: AnyPipeline, amounts: Mapping[str, float]) -> None:
 
 
 class WorkerStore:
-    """A method that takes a pipeline joins the transaction in which RQ's records change."""
+    """A method that takes a pipeline is for the worker's other threads."""
 
-    def __init__(self, connection: redis.Redis) -> None:
-        self.redis = connection
+    def __init__(self, connection: redis.Redis, worker: str) -> None:
+        self.wire, self.worker = Wire(connection.connection_pool), worker
 
-    def announce(
-        self, pipe: Pipeline, worker: str, cards: Mapping[str, list[Card]], load: WorkerLoad
-    ) -> None:
+    def announce(self, pipe: Pipeline, cards: Mapping[str, list[Card]], load: WorkerLoad) -> None:
         about = {"cards": _CARDS.dump_json(dict(cards)), "load": load.model_dump_json()}
-        pipe.hset(_WORKER.format(worker), mapping=about)  # type: ignore[arg-type]
-        pipe.sadd(_WORKERS, worker)
-        for key in (_WORKER.format(worker), _WORKERS):
+        pipe.hset(_WORKER.format(self.worker), mapping=about)  # type: ignore[arg-type]
+        pipe.sadd(_WORKERS, self.worker)
+        for key in (_WORKER.format(self.worker), _WORKERS):
             pipe.expire(key, LEASE_SECONDS)
 
-    def withdraw(self, pipe: Pipeline, worker: str) -> None:
-        pipe.delete(_WORKER.format(worker))
+    def withdraw(self, pipe: Pipeline) -> None:
+        pipe.delete(_WORKER.format(self.worker))
 
-    def begin(self, pipe: Pipeline, job: str) -> Begun | None:
-        """Execute `pipe`. None means that the job is no longer wanted."""
-        _run(pipe, "begin", job)
-        pipe.get(_INPUT.format(job))
-        *_, found, blob = pipe.execute()
-        if not (found and blob):
-            return None
-        sender, strikes, age, again = found
-        inputs = safetensors.numpy.load(blob)
-        sender = Sender.model_validate_json(sender)
-        return Begun(inputs, sender, int(strikes), float(age) / 1e3, bool(again))
+    def renew(self, pipe: Pipeline, jobs: Sequence[str]) -> int:
+        """Extend their leases and execute `pipe`. The time by Redis's clock, which leases use."""
+        pipe.eval(SCRIPT, 0, "renew", self.worker, *jobs)
+        return int(pipe.execute()[-1])
 
-    def strike(self, job: str, worker: str) -> None:
-        _run(self.redis, "strike", job, worker)
+    def strike(self, job: str) -> None:
+        self.wire.run("strike", job, self.worker)
 
-    def acquit(self, job: str, worker: str) -> None:
-        _run(self.redis, "acquit", job, worker)
+    def acquit(self, job: str) -> None:
+        self.wire.run("acquit", job, self.worker)
 
-    def put_back(self, job: str) -> None:
-        _run(self.redis, "put_back", job)
+    def turn(
+        self, results: Sequence[tuple[str, Frame | Failure]], take: bool, wait_seconds: int = 0
+    ) -> Turn:
+        """In one round trip, add each result to its job's stream and perhaps `take` another job.
 
-    def publish(
-        self, pipe: Pipeline, results: Sequence[tuple[str, Frame | Failure]]
-    ) -> tuple[list[Receipt], int]:
-        """Add each result to its job's stream, and execute `pipe`. Also, the queue's length."""
-        for job, result in results:
-            if isinstance(result, Failure):
-                _run(pipe, "fail", job, result.status, result.detail)
-            else:
-                about = json.dumps({"hop": result.hop, "hybridness": result.hybridness})
-                values = _save({"values": result.values})
-                _run(pipe, "frame", job, result.hop, int(result.last), about, values)
-        pipe.llen(Queue.redis_queue_namespace_prefix + QUEUE)
-        *replies, queued = pipe.execute()[-len(results) - 1 :]
-        return [reply.decode() if reply else "new" for reply in replies], queued
+        A job's lease ends with its last result, or with one that is unwanted.
+        """
+        words = [word for job, result in results for word in (job, *_pack(result))]
+        wait = "BLMOVE", _QUEUED, f"{_QUEUED}:intermediate", "LEFT", "RIGHT", wait_seconds
+        receipts, taken, queued = self.wire.run(
+            "turn", self.worker, int(take), *words, after=[wait] if wait_seconds else []
+        )
+        return Turn([r.decode() for r in receipts], _begun(*taken) if taken else None, queued)
 
 
 class ApiStore:
     def __init__(self, url: str) -> None:
-        # Each open stream holds a connection in a blocking read.
         self.redis = redis.asyncio.Redis.from_url(url, max_connections=1 << 16)
+        self.wire = AsyncWire(url)
         self.queue = open_queue(connect(url))
         """Only to describe jobs as RQ does: its connection is never opened."""
 
     async def close(self) -> None:
         await self.redis.aclose()
+        await self.wire.close()
 
     async def _workers(self, field: str) -> list[bytes]:
         names: list[Any] = sorted(await self.redis.smembers(_WORKERS))
@@ -224,7 +219,7 @@ class ApiStore:
 
     async def consider(self, job: Submission, limits: Limits) -> tuple[Verdict, str]:
         """What `submit` would say now, without sending any pixels."""
-        verdict, found = await _run(self.redis, "consider", job.id, _terms(job, limits), job.ticket)
+        verdict, found = await self.wire.run("consider", job.id, _terms(job, limits), job.ticket)
         return verdict.decode(), found.decode()
 
     async def submit(self, job: Submission, upload: bytes, limits: Limits) -> tuple[Verdict, str]:
@@ -240,24 +235,26 @@ class ApiStore:
         )
         queued.enqueued_at = now()
         fields = [part for pair in queued.to_dict().items() for part in pair]
-        async with self.redis.pipeline() as pipe:
-            pipe.set(_INPUT.format(job.id), _save(job.inputs), ex=limits.deadline_seconds)
-            if upload:
-                life = limits.deadline_seconds + limits.keep_seconds
-                pipe.set(_UPLOAD.format(job.id), upload, ex=life)
-            _run(pipe, "admit", job.id, _terms(job, limits), job.ticket, *fields)
-            verdict, found = (await pipe.execute())[-1]
+        life = limits.deadline_seconds
+        # Beside the script, which would copy them.
+        sets: list[Command] = [("SET", _INPUT.format(job.id), _save(job.inputs), "EX", life)]
+        if upload:
+            sets.append(("SET", _UPLOAD.format(job.id), upload, "EX", life + limits.keep_seconds))
+        verdict, found = await self.wire.run(
+            "admit", job.id, _terms(job, limits), job.ticket, *fields, after=sets
+        )
         return verdict.decode(), found.decode()
 
     async def read(
         self, job: str, after: int, count: int, wait_ms: int | None
     ) -> list[Frame | Done | Failure]:
         """Up to `count` of the results that follow hop `after`."""
-        found: Any = await self.redis.xread({_FRAMES.format(job): f"{after}-0"}, count, wait_ms)
-        return [_unpack(f[b"about"], f[b"values"]) for _, f in found[0][1]] if found else []
+        key, wait = _FRAMES.format(job), ("BLOCK", wait_ms) if wait_ms else ()
+        found = await self.wire.ask(("XREAD", "COUNT", count, *wait, "STREAMS", key, f"{after}-0"))
+        return [_unpack(*fields[1::2]) for _, fields in found[key.encode()]] if found else []
 
     async def look(self, job: str) -> Standing | None:
-        if not (found := await _run(self.redis, "look", job)):
+        if not (found := await self.wire.run("look", job)):
             return None
         state, frames, ticket, end = found
         return Standing(state.decode(), frames, ticket, _end(end) if end else None)
@@ -268,14 +265,14 @@ class ApiStore:
 
     async def cancel(self, job: str) -> bool:
         """Stop the job and free its pixels. False if there is no such job."""
-        return bool(await _run(self.redis, "cancel", job))
+        return bool(await self.wire.run("cancel", job))
 
     async def release(self, job: str, outcome: Literal["cancelled", "failed"]) -> None:
         """End the job if it has not ended, and leave no trace of it."""
-        await _run(self.redis, "release", job, outcome)
+        await self.wire.run("release", job, outcome)
 
     async def unfinished(self) -> int:
-        return int((await _run(self.redis, "load"))[1])
+        return int((await self.wire.run("load"))[1])
 
     async def flush(self, tally: Tally) -> None:
         with tally.taken() as amounts:
@@ -284,7 +281,7 @@ class ApiStore:
                 await pipe.execute()
 
     async def figures(self) -> Figures:
-        queued, unfinished, held = await _run(self.redis, "load")
+        queued, unfinished, held = await self.wire.run("load")
         found: Any = await self.redis.hgetall(_METERS)
         totals = {name.decode(): float(total) for name, total in found.items()}
         workers = [*map(WorkerLoad.model_validate_json, await self._workers("load"))]
@@ -301,7 +298,7 @@ def on_offer(catalogs: Sequence[Mapping[str, list[Card]]]) -> dict[str, Card]:
     return offer
 
 
-def _terms(job: Submission, limits: Limits) -> str:
+def _terms(job: Submission, limits: Limits) -> bytes:
     terms = {
         "limit": limits.deadline_seconds * 1000,
         "keep": limits.keep_seconds * 1000,
@@ -314,7 +311,7 @@ def _terms(job: Submission, limits: Limits) -> str:
     }
     if job.retry:
         terms |= {"retry": f"hopmix:retry:{job.retry[0]}", "fingerprint": job.retry[1]}
-    return json.dumps(terms)
+    return to_json(terms)
 
 
 def _save(arrays: Inputs) -> bytes:
@@ -322,11 +319,31 @@ def _save(arrays: Inputs) -> bytes:
 
 
 def _end(about: bytes) -> Done | Failure:
-    fields = json.loads(about)
+    fields = from_json(about)
     return Failure(**fields) if "status" in fields else Done(**fields)
+
+
+def _begun(
+    job: bytes, data: bytes, inputs: bytes, sender: bytes, strikes: int, age: bytes, again: int
+) -> Begun:
+    task = None
+    with suppress(ValueError, zlib.error):
+        function, _, _, arguments = from_json(zlib.decompress(data))
+        task = TASK.validate_python(arguments) if function == FUNCTION else None
+    arrays, by = safetensors.numpy.load(inputs), Sender.model_validate_json(sender)
+    return Begun(job.decode(), task, arrays, by, strikes, float(age) / 1e3, bool(again))
+
+
+def _pack(result: Frame | Failure) -> tuple[Word, ...]:
+    if isinstance(result, Failure):
+        return "failed", result.status, result.detail, b""
+    values = result.values
+    about = to_json([result.hop, result.hybridness, result.last, values.dtype.str, values.shape])
+    return "finished" if result.last else "frame", result.hop, about, values.tobytes()
 
 
 def _unpack(about: bytes, values: bytes) -> Frame | Done | Failure:
     if not values:
         return _end(about)
-    return Frame(values=safetensors.numpy.load(values)["values"], **json.loads(about))
+    hop, hybridness, last, dtype, shape = from_json(about)
+    return Frame(hop, np.frombuffer(values, dtype).reshape(shape), hybridness, last)

@@ -1,20 +1,24 @@
-"""A step of each trainer against the same step in plain fp32: python -m benchmarks.training
+"""A step of each trainer against a plain eager fp32 loop: python -m benchmarks.training
 
-The plain side only drops bf16: it keeps channels-last, the folded backbone, the data pipeline and
-the optimisers, so it is faster than a loop written from the papers would be.
+The plain loop is the same step as PyTorch's defaults have it: fp32, contiguous tensors, a backbone
+with its batch norms, one pass a batch, and the stock Adam. Another side only drops bf16.
 """
 
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
+import torch
+from torch import nn
+
 from benchmarks.engine import milliseconds
 from benchmarks.load import spread
 from hopmix.app.settings import usable_cores
-from hopmix.models.tensors import pick_device
+from hopmix.models.tensors import from_bytes, pick_device
 from hopmix.training.ganhopper import HopperTrainer
 from hopmix.training.hopper_recipe import HopperRecipe
 from hopmix.training.mixmatch import MixMatchTrainer
@@ -22,7 +26,7 @@ from hopmix.training.recipe import load_recipe
 from hopmix.training.routes import MixMatchRecipe
 from tests import toys
 
-ROUNDS = 5
+ROUNDS = 7
 
 
 @contextmanager
@@ -34,9 +38,31 @@ def in_fp32():
         yield
 
 
+@contextmanager
+def plainly():
+    def stock(optimizer):
+        return lambda *arguments, fused, **options: optimizer(*arguments, **options)
+
+    def one_by_one(network, batches):
+        return [network(batch) for batch in batches]
+
+    with (
+        in_fp32(),
+        patch("torch.channels_last", torch.contiguous_format),
+        patch("hopmix.training.domains.from_bytes", lambda pixels: from_bytes(pixels).contiguous()),
+        patch("hopmix.training.muon._rows", lambda kernel: kernel.flatten(1)),
+        patch("hopmix.training.critics.fuse_conv_bn_eval", nn.Sequential),
+        patch("hopmix.training.ganhopper.together", one_by_one),
+        patch.multiple(torch.optim, Adam=stock(torch.optim.Adam), AdamW=stock(torch.optim.AdamW)),
+    ):
+        yield
+
+
 def main():
     device, cores = pick_device("auto"), usable_cores()
-    print("| trainer | fp32, ms | hopmix, ms | ratio |\n" + "| --- " * 4 + "|")
+    print(
+        "| trainer | plain, ms | hopmix, ms | × plain | × itself in fp32 |\n" + "| --- " * 5 + "|"
+    )
     with tempfile.TemporaryDirectory() as name:
         photos, rooms = toys.write_domains(Path(name, "a")), toys.write_rooms(Path(name, "b"))
         hopper = partial(HopperTrainer, folders=[photos / "trainA", photos / "trainB"])
@@ -48,17 +74,15 @@ def main():
             make = partial(
                 make, load_recipe(schema, preset, None, changes), device=device, out=Path(name)
             )
-            with in_fp32():
-                plain = make()
-            ours, rounds = make(), []
-            for _ in range(ROUNDS):
-                with in_fp32():
-                    slow = milliseconds(partial(step, plain), cores)
-                rounds.append((slow, milliseconds(partial(step, ours), cores)))
-            slow, fast = map(median, zip(*rounds, strict=True))
-            print(
-                f"| `{preset}` | {slow:.0f} | {fast:.0f} | {spread([a / b for a, b in rounds])} |"
-            )
+            trainers, times = {}, {side: [] for side in (plainly, in_fp32, nullcontext)}
+            for _, side in product(range(ROUNDS), times):
+                with side():
+                    trainers[side] = trainers.get(side) or make()
+                    times[side].append(milliseconds(partial(step, trainers[side]), cores))
+            *others, ours = times.values()
+            ratios = (spread([a / b for a, b in zip(own, ours, strict=True)]) for own in others)
+            figures = f"{median(others[0]):.0f}", f"{median(ours):.0f}", *ratios
+            print(f"| `{preset}` | {' | '.join(figures)} |")
 
 
 def step(trainer):

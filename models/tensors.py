@@ -10,7 +10,7 @@ from hopmix.models.errors import InputError
 
 def from_bytes(pixels: Tensor) -> Tensor:
     """N×H×W×C uint8 to N×C×H×W float32 in [-1, 1], which is channels-last in memory."""
-    return pixels.permute(0, 3, 1, 2).float() / 127.5 - 1
+    return pixels.permute(0, 3, 1, 2).to(torch.float32, copy=True).div_(127.5).sub_(1)
 
 
 def to_bytes(images: Tensor) -> Tensor:

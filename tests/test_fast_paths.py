@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hopmix.models import png
-from hopmix.models.card import ResNetSpec, UNetSpec
+from hopmix.models.card import PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.ganhopper import ResNetGenerator, UNetGenerator
+from hopmix.training.critics import Critic, together
 from hopmix.worker.rewrites import WinogradRows, rewritten
 
 
@@ -56,3 +57,10 @@ def test_the_rewritten_compact_generator_is_the_same_function():
     expected = generator(images)
     torch.testing.assert_close(rewritten(generator, True)(images), expected, atol=1e-5, rtol=0)
     assert torch.equal(generator(images), expected)
+
+
+def test_one_pass_for_two_batches_changes_no_score():
+    torch.manual_seed(0)
+    critic, batches = Critic(PatchSpec(width=4, halvings=2), []), torch.randn(2, 3, 3, 32, 32)
+    joined = together(critic, [[batch] for batch in batches])
+    torch.testing.assert_close(joined, [critic([batch]) for batch in batches])

@@ -5,7 +5,7 @@ one. The backbone never learns, so a batch's views are computed once and serve e
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,12 +52,21 @@ class Viewer(nn.Module):
             views.append(features)
         return views
 
-    def each(self, batches: Sequence[Tensor]) -> list[Views]:
-        """In one pass: on a few images, the deep stages' time goes to fetching their weights."""
-        views = self(torch.cat(list(batches)))
-        return [
-            list(own) for own in zip(*(view.chunk(len(batches)) for view in views), strict=True)
-        ]
+
+def together(network: Callable[[Any], Views], batches: Sequence[Any]) -> list[Views]:
+    """What `network` makes of each of some equal batches of images or of views, in one pass.
+
+    On a few images a pass's time goes to its calls and to fetching its weights. No norm in these
+    networks mixes images.
+    """
+    first = batches[0]
+    joined = (
+        torch.cat([*batches])
+        if isinstance(first, Tensor)
+        else [*map(torch.cat, zip(*batches, strict=True))]
+    )
+    parts = (output.chunk(len(batches)) for output in network(joined))
+    return [list(own) for own in zip(*parts, strict=True)]
 
 
 class Critic(nn.Module):

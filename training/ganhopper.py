@@ -14,7 +14,7 @@ from hopmix.models.tensors import best_precision
 from hopmix.training import losses, ranks
 from hopmix.training.average import Average
 from hopmix.training.coats import marked
-from hopmix.training.critics import Critic, Pool, Viewer, Views
+from hopmix.training.critics import Critic, Pool, Viewer, Views, together
 from hopmix.training.data import fingerprint
 from hopmix.training.domains import Augment, Framing, load_domains
 from hopmix.training.hopper_recipe import HopperRecipe
@@ -103,7 +103,7 @@ class HopperTrainer:
         augment = recipe.close_augment if close else recipe.augment
         self.viewer.zoom = 1 if close else recipe.backbone_zoom
         with torch.no_grad(), mixed_precision(self.device):
-            real = self.viewer.each([self._batch(photos, augment) for photos in self.photos])
+            real = together(self.viewer, [self._batch(photos, augment) for photos in self.photos])
         # The critics never see markings on a real photo, and guidance is toward the plain one.
         inputs = [marked(v[0], share) for v, share in zip(real, recipe.markings, strict=True)]
         moving = [[inputs[d], *real[d][1:]] for d in (1, 0)]  # moving[d] is on its way to d
@@ -120,16 +120,17 @@ class HopperTrainer:
     ) -> tuple[list[Views], dict[str, Tensor]]:
         self.discriminators.requires_grad_(False)
         with mixed_precision(self.device):
-            frames, terms = zip(*(self._hop(moving[d], d, hop) for d in (0, 1)), strict=True)
-            moved = self.viewer.each(frames)
-            for side, critic, views in zip(terms, self.critics, moved, strict=True):
-                side["adversarial"] = losses.adversarial_loss(critic(views))
+            frames, terms = zip(*(self._hop(moving[d], d) for d in (0, 1)), strict=True)
+            moved, readings = together(self.viewer, frames), together(self._read, frames)
+            for d, side in enumerate(terms):
+                side["adversarial"] = losses.adversarial_loss(self.critics[d](moved[d]))
+                side["hybrid"] = losses.hybrid_loss(readings[d][0], d, hop, self.recipe.hops)
         total = [weights[name] * loss for side in terms for name, loss in side.items()]
         descend(total, self.generators, *self.generator_rates)
         return [[view.detach() for view in views] for views in moved], _mean(terms)
 
-    def _hop(self, views: Views, target: int, hop: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """One hop toward `target`: its frames, and the unweighted losses that need no critic."""
+    def _hop(self, views: Views, target: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """One hop toward `target`: its frames, and the unweighted losses that need no judge."""
         forth, back = self.model.generators[target], self.model.generators[1 - target]
         before, terms = views[0], {}
         if self.guides and isinstance(forth, UNetGenerator):
@@ -141,7 +142,6 @@ class HopperTrainer:
             after = forth(before).float()
         return after, terms | {
             "cycle": losses.cycle_loss(before, back(after).float()),
-            "hybrid": losses.hybrid_loss(self.hybrid(after), target, hop, self.recipe.hops),
             "smoothness": losses.smoothness_loss(before, after),
             **losses.colour_losses(before, after),
         }
@@ -152,15 +152,20 @@ class HopperTrainer:
         self.discriminators.requires_grad_(True)
         with mixed_precision(self.device):
             terms = {
-                f"D_{name}": losses.discriminator_loss(critic(ones), critic(pool.exchange(zeros)))
+                f"D_{name}": losses.discriminator_loss(
+                    *together(critic, [ones, pool.exchange(zeros)])
+                )
                 for name, critic, pool, ones, zeros in zip(
                     "AB", self.critics, self.pools, real, fake, strict=True
                 )
             }
-            a, b = map(self.hybrid, inputs)
-            terms["D_H"] = losses.discriminator_loss([b], [a])
+            a, b = together(self._read, inputs)
+            terms["D_H"] = losses.discriminator_loss(b, a)
         descend(terms.values(), self.discriminators, self.discriminator_optimizer)
         return {name: loss.detach() for name, loss in terms.items()}
+
+    def _read(self, images: Tensor) -> list[Tensor]:
+        return [self.hybrid(images)]
 
     def _batch(self, photos: list[Shelved], augment: Augment) -> Tensor:
         drawn = random.choices(photos, k=self.recipe.batch)

@@ -17,10 +17,11 @@ from benchmarks.load import Call, cats, load
 from hopmix.app.client import Client
 from hopmix.app.settings import usable_cores
 from hopmix.models import folder, places
-from hopmix.models.images import encode, read_photo
+from hopmix.models.images import read_photo
+from hopmix.models.png import write_png
 from hopmix.worker.engine import Engine
 from tests import toys
-from tests.serving import HOPMIX, saved, serving
+from tests.serving import HOPMIX, metric, saved, serving
 
 FILES = 1000
 
@@ -33,7 +34,7 @@ def phone_photo():
     return saved((pixels + grain).clip(0, 255).astype(np.uint8), "JPEG", quality=92)
 
 
-def requests(url):
+def requests(url, http):
     def row(name, path, bodies, lines=0, callers=1):
         load(call := Call(url + path, bodies, lines), 1, 0)
         timing = load(call, callers, 2)
@@ -63,18 +64,29 @@ def requests(url):
         ]
         row("4 hops in 9 shapes, beside the other two models", "/translate", shapes, 6, 2)
         [other.result() for other in others]
-        long = pool.submit(load, Call(f"{url}/translate?hops=32", small, 34), 32, 3, 1)
-        row("1 hop, behind 32 callers of 32 hops", "/translate?hops=1", small, 3)
-        long.result()
+        passes = []
+        for callers in (32, 200):
+            long = pool.submit(load, Call(f"{url}/translate?hops=32", small, 34), callers, 4, 1)
+            time.sleep(1.5)
+            before = hop_totals(http)
+            row(f"1 hop, behind {callers} callers of 32 hops", "/translate?hops=1", small, 3)
+            seconds, count = hop_totals(http) - before
+            passes.append(f"{seconds * 1e3 / count:.1f}")
+            long.result()
+    print(f"\nUnder those last two loads a hop takes {' and '.join(passes)} ms")
+
+
+def hop_totals(http):
+    return np.array([metric(http, f"hop_seconds_{total}") for total in ("sum", "count")])
 
 
 def overhead(url, chain_ms):
     """Of a lone request, beyond its decoding, hops and encoding."""
     body = cats()[0]
-    image = read_photo(io.BytesIO(body)).image
+    image = np.asarray(read_photo(io.BytesIO(body)).image)
     decode, png = (
         milliseconds(work, 1)
-        for work in (lambda: read_photo(io.BytesIO(body)), lambda: encode(image))
+        for work in (lambda: read_photo(io.BytesIO(body)), lambda: write_png(image))
     )
     whole = load(Call(f"{url}/translate", [body], 6)).whole_ms
     parts = f"decoding {decode:.1f}, hops {chain_ms:.1f}, encoding {HOPS * png:.1f}"
@@ -122,7 +134,7 @@ def main():
     began = time.perf_counter()
     with serving() as server:
         print(f"Ready in {time.perf_counter() - began:.1f} s\n")
-        requests(server.url)
+        requests(server.url, server.http)
         overhead(server.url, chain_ms)
         clients(server.url, chain_ms)
 

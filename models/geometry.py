@@ -63,9 +63,8 @@ def up_direction(normal: Tensor, known: Tensor) -> Tensor:
         votes = (along > 1 - tolerance**2).float() - (along < tolerance**2).float()
         # Its leading eigenvector, by repeated squaring; a faint pull keeps an open case as it was.
         scatter = (n * votes) @ n.mT / n.shape[2] + 0.01 * up @ up.mT + identity
-        for _ in range(7):
-            scatter = scatter @ scatter
-            scatter = scatter / scatter.abs().amax((1, 2), keepdim=True)
+        for power in (16, 8):  # in two goes, to stay within fp32's range
+            scatter = (scatter / scatter.abs().amax((1, 2), keepdim=True)).matrix_power(power)
         up = F.normalize(scatter @ up, dim=1)
     return up[..., 0]
 
@@ -107,6 +106,11 @@ def describe(depth: Tensor, ray: Tensor) -> Tensor:
     )
 
 
+def surfaces(described: Tensor) -> tuple[Tensor, Tensor]:
+    """Of what `describe` gave: log depth less a constant, and unit normals."""
+    return described[:, 1:2], described[:, 4:7] / 1.5
+
+
 def _quantile(values: Tensor, share: float) -> Tensor:
     sample = values[..., ::4, ::4].flatten(1)
-    return sample.sort().values[:, int(share * (sample.shape[1] - 1))].view(-1, 1, 1, 1)
+    return sample.kthvalue(1 + int(share * (sample.shape[1] - 1))).values.view(-1, 1, 1, 1)

@@ -72,7 +72,7 @@ def check_depth(depth: Depth, modality: Metric, units: float, stated: bool) -> f
 
     A caller who has `stated` the unit is believed unless the result is absurd.
     """
-    stride = max(1, math.isqrt(depth.size // 250_000))
+    stride = max(1, math.isqrt(depth.size // 60_000))
     sample = depth[::stride, ::stride]
     # A whole sort is several times faster than numpy's quantile on so many equal values.
     ranked = np.sort(sample[sample > 0] if sample.any() else depth[depth > 0])

@@ -227,15 +227,16 @@ def translate(
     """The target's signal for maps of the source. `fusion` is the anchor's maps, and each α."""
     card = coders.card
 
-    def encode(name: str, signal: Tensor) -> Code:
-        return coders.encode(name, to_features(signal, card.modalities[name], card.coder, tangents))
+    def features(name: str, maps: Tensor, spec: CoderSpec = card.coder) -> Tensor:
+        modality = card.modalities[name]
+        return to_features(to_signal(maps, modality), modality, spec, tangents)
 
-    signal = to_signal(maps, card.modalities[source])
-    code = encode(source, signal)
+    code = coders.encode(source, seen := features(source, maps))
     if fusion:
-        anchor = to_signal(fusion[0], card.modalities[card.anchor])
-        code = fuse(encode(card.anchor, anchor), code, fusion[1])
+        code = fuse(coders.encode(card.anchor, features(card.anchor, fusion[0])), code, fusion[1])
     answer = from_output(coders.decode(target, code), card.modalities[target])
     if not card.snap or isinstance(card.modalities[target], Picture):
         return answer
-    return snap(answer, signal, card.modalities[source], tangents)
+    if not card.coder.geometry:
+        seen = features(source, maps, card.coder.model_copy(update={"geometry": True}))
+    return snap(answer, seen, card.modalities[source])

@@ -11,10 +11,13 @@ REACHES = (3, 2, 1)
 DEPTH_STEP, NORMAL_STEP, COLOUR_STEP = 0.15, 0.35, 0.25
 
 
-def snap(answer: Tensor, signal: Tensor, source: Modality, tangents: Tensor) -> Tensor:
-    """Average an `answer` among cells where the input `signal` looks alike: a bilateral filter."""
+def snap(answer: Tensor, seen: Tensor, source: Modality) -> Tensor:
+    """Average an `answer` among cells where the input looks alike: a bilateral filter.
+
+    `seen` begins with the input's signal or, of depth, with its description.
+    """
     height, width = answer.shape[2:]
-    guide = F.adaptive_avg_pool2d(_surfaces(signal, source, tangents), (height, width))
+    guide = F.adaptive_avg_pool2d(_surfaces(seen, source), (height, width))
 
     def shifts(x: Tensor, reach: int) -> list[Tensor]:
         padded, starts = F.pad(x, [reach] * 4, mode="replicate"), (0, reach, 2 * reach)
@@ -29,10 +32,10 @@ def snap(answer: Tensor, signal: Tensor, source: Modality, tangents: Tensor) -> 
     return answer
 
 
-def _surfaces(signal: Tensor, source: Modality, tangents: Tensor) -> Tensor:
+def _surfaces(seen: Tensor, source: Modality) -> Tensor:
     """Values that differ by about 1 across an edge."""
     if isinstance(source, Metric):
-        inverse = geometry.inverse_depth(signal)
-        normal = geometry.normals(inverse, geometry.rays(tangents, *signal.shape[2:]))
-        return torch.cat([inverse.log() / DEPTH_STEP, normal / NORMAL_STEP], 1)
+        log_depth, normal = geometry.surfaces(seen)
+        return torch.cat([log_depth / DEPTH_STEP, normal / NORMAL_STEP], 1)
+    signal = seen[:, : source.channels]
     return signal * 2 if isinstance(source, Categorical) else signal / COLOUR_STEP

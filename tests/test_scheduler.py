@@ -96,7 +96,8 @@ def test_the_next_pass_begins_before_the_last_is_read_but_a_lone_chain_needs_no_
         return lambda: (events.append(("read", *batch)), advance(scheduler, batch))
 
     scheduler, events = Scheduler(ONE, lambda _: 2), []
-    scheduler.chains = [a := chain(1), b := chain(2)]
+    scheduler.admit(a := chain(1))
+    scheduler.admit(b := chain(2))
     while scheduler.chains:
         scheduler.turn(launch)
     assert events == [

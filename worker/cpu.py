@@ -53,7 +53,7 @@ def prepare_hop(
         fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
         fast.generator = rewritten(fast.generator, winograd)
         if int8:
-            quantise(fast, lambda image: fast(image)[0])
+            quantise(fast)
         return convert(Served(fast), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
 
     general = graph(winograd=not card.snug and not int8)

@@ -1,13 +1,14 @@
 """A hop's wide convolutions in int8, calibrated on drawn pictures so that it needs no data."""
 
 import random
-from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
+from hopmix.models.ganhopper import Hop, UNetGenerator
 from hopmix.models.tensors import from_bytes
 
 Conv = nn.Conv2d | nn.ConvTranspose2d
@@ -17,15 +18,20 @@ LEAST_CHANNELS = 48
 PICTURES, HOPS, SIZE = 6, 4, 96
 HEADROOM = 1.5
 """Clipping a value that the drawn pictures never reached costs more than coarser steps do."""
+UNET_HEADROOM = {nn.GroupNorm: 1.25, nn.LeakyReLU: 2.2}
+"""By the layer before. The compact generator's other convolutions read sums that no norm bounds,
+and in int8 they took some photos down to 31 dB."""
 
 
-def quantise(network: nn.Module, hop: Callable[[Tensor], Tensor]) -> None:
-    """Mark the convolutions of `network`, which `hop` runs, for OpenVINO to compute in int8."""
+def quantise(hop: Hop) -> None:
+    """Mark its convolutions for OpenVINO to compute in int8."""
+    in_unet = set(hop.generator.modules() if isinstance(hop.generator, UNetGenerator) else ())
     found = [
-        (parent, name, _Quantised(conv))
-        for parent in network.modules()
-        for name, conv in parent.named_children()
+        (parent, name, _Quantised(conv, headroom))
+        for parent in hop.modules()
+        for (_, before), (name, conv) in pairwise([("", parent), *parent.named_children()])
         if isinstance(conv, Conv) and conv.in_channels >= LEAST_CHANNELS and conv.groups == 1
+        if (headroom := UNET_HEADROOM.get(type(before)) if conv in in_unet else HEADROOM)
     ]
     for parent, name, quantised in found:
         setattr(parent, name, quantised)
@@ -33,7 +39,7 @@ def quantise(network: nn.Module, hop: Callable[[Tensor], Tensor]) -> None:
         for seed in range(PICTURES):
             image = from_bytes(torch.from_numpy(np.array(_leaves(seed)))[None])
             for _ in range(HOPS):
-                image = hop(image)
+                image = hop(image)[0]
         for *_, quantised in found:
             quantised.freeze()
 
@@ -41,14 +47,14 @@ def quantise(network: nn.Module, hop: Callable[[Tensor], Tensor]) -> None:
 class _Quantised(nn.Module):
     """Until it is frozen, it only notes the range of its input."""
 
-    def __init__(self, conv: Conv) -> None:
+    def __init__(self, conv: Conv, headroom: float) -> None:
         super().__init__()
         self.conv, self.low, self.high = conv, 0.0, 1e-6
-        self.scale, self.zero = 0.0, 0
+        self.headroom, self.scale, self.zero = headroom, 0.0, 0
 
     def freeze(self) -> None:
-        self.scale = HEADROOM * (self.high - self.low) / 255
-        self.zero = round(-HEADROOM * self.low / self.scale)
+        self.scale = self.headroom * (self.high - self.low) / 255
+        self.zero = round(-self.headroom * self.low / self.scale)
         weight, axis = self.conv.weight, int(isinstance(self.conv, nn.ConvTranspose2d))
         scales = weight.transpose(0, axis).flatten(1).abs().amax(1).clamp_min(1e-9) / 127
         nn.utils.parametrize.register_parametrization(self.conv, "weight", _Rounded(scales, axis))

@@ -1,5 +1,6 @@
 """Continuous batching: which chains take their next hop together."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,7 +8,8 @@ from typing import Any, Protocol
 from hopmix.models.images import Size
 from hopmix.worker.protocol import Failure, Frame, Inputs, Task, pixels
 
-MAX_CHAINS = 64
+MAX_CHAINS = 256
+"""As many as a queue holds by default, so that a short chain waits for no long one to end."""
 MAX_PIXELS = 16_000_000
 """Of admitted chains, whose fp32 state stays on the device."""
 MAX_JUMPS = 4
@@ -53,28 +55,31 @@ class Scheduler:
     def __init__(self, batch_pixels: int, abreast: Callable[[Chain], int] = lambda _: 1) -> None:
         """`abreast` says how many passes may be under way, if one of them is this chain's."""
         self.batch_pixels, self.abreast = batch_pixels, abreast
-        self.chains: list[Chain] = []
-        """Whoever has waited longest comes first."""
-        self._jumps = 0
+        self.clear()
+
+    def clear(self) -> None:
+        self.chains: dict[Chain, None] = {}
+        """Whoever has waited longest comes first. A step's cost does not grow with their number."""
+        self._new: list[Chain] = []
         self._flying: list[tuple[list[Chain], Landing]] = []
+        self._jumps = self._pixels = 0
 
     def has_capacity(self) -> bool:
         """Whether to take another job, or leave it in the queue for a worker who can start it."""
-        waiting = sum(pixels(chain.task) for chain in self._ready() if not chain.hop)
         return (
-            waiting < self.batch_pixels
+            sum(pixels(chain.task) for chain in self._new) < self.batch_pixels
             and len(self.chains) < max(MAX_CHAINS, 2 * self.batch_pixels // 128**2)
-            and sum(pixels(chain.task) for chain in self.chains) < MAX_PIXELS
+            and self._pixels < MAX_PIXELS
         )
 
     def admit(self, chain: Chain) -> None:
-        self.chains.append(chain)
+        self.chains[chain] = None
+        self._new += [] if chain.hop else [chain]
+        self._pixels += pixels(chain.task)
 
     def retire(self, chain: Chain) -> None:
-        self.chains.remove(chain)
-
-    def clear(self) -> None:
-        self.chains, self._flying = [], []
+        del self.chains[chain]
+        self._pixels -= pixels(chain.task)
 
     def turn(self, launch: Callable[[list[Chain], bool], Landing]) -> None:
         """Begin a pass, land one, or both. `launch` is told if its batch runs beside another."""
@@ -92,21 +97,22 @@ class Scheduler:
             self._flying[0][1]()
             del self._flying[0]
 
-    def _ready(self) -> list[Chain]:
-        flying = {chain for batch, _ in self._flying for chain in batch}
-        return [chain for chain in self.chains if chain not in flying]
-
     def next_batch(self) -> list[Chain]:
         """A chain that is not on the device, if there is one, and others of its group that fit."""
-        if not (ready := self._ready()):
+        flying = {chain for batch, _ in self._flying for chain in batch}
+        if not (longest_waiting := next((c for c in self.chains if c not in flying), None)):
             return []
-        longest_waiting = ready[0]
-        if self._jumps < MAX_JUMPS:
-            ready.sort(key=lambda chain: chain.hop > 0)
-        batch = [lead := ready[0]]
+        first = self._new if self._jumps < MAX_JUMPS else []
+        placed = flying.union(first)
+        ready = itertools.chain(first, (c for c in self.chains if c not in placed))
+        batch = [lead := next(ready)]
         if not lead.alone and (room := self.batch_pixels // pixels(lead.task)) > 1:
             group = lead.task.group
-            batch = [c for c in ready if not c.alone and c.task.group == group][:room]
+            batch += itertools.islice(
+                (c for c in ready if not c.alone and c.task.group == group), room - 1
+            )
         self._jumps = 0 if longest_waiting in batch else self._jumps + 1
-        self.chains = [chain for chain in self.chains if chain not in batch] + batch
+        self._new = [chain for chain in self._new if chain not in batch]
+        for chain in batch:
+            self.chains[chain] = self.chains.pop(chain)
         return batch

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from io import SEEK_END, BytesIO
+from io import BytesIO
 from multiprocessing import get_context
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeVar
@@ -26,7 +26,7 @@ Files = dict[str, IO[bytes]]
 IN_MEMORY_BYTES = 1 << 20
 IDLE_SECONDS = 30
 QUICK_PIXELS, QUICK_BYTES = 256 * 128, 1 << 16
-"""Such a JPEG or PNG is read or written in less time than it takes to hand it to a thread."""
+"""Such an image is read or written in less time than it takes to hand it to a thread."""
 LANES = {1_100_000: 4, 16_000_000: 2, MAX_PIXELS: 1}
 """Pixels, and how many images up to that size are decoded at once: small never waits for large."""
 
@@ -122,9 +122,14 @@ class Uploads:
 
 
 def is_quick(file: IO[bytes]) -> bool:
-    """Whether it can be read on the event loop, if its header says that its pixels are few."""
-    small = file.seek(0, SEEK_END) <= QUICK_BYTES
-    return small and first_bytes(file).startswith((b"\xff\xd8\xff", b"\x89PNG"))
+    """Whether it can be read on the event loop, if its header says that its pixels are few.
+
+    Only a JPEG of one scan and a short header: more scans, metadata or PNG chunks can be slow.
+    """
+    file.seek(0)
+    data, scan = file.read(QUICK_BYTES + 1), b"\xff\xda"
+    small = len(data) <= QUICK_BYTES and data.startswith(b"\xff\xd8\xff")
+    return small and data.count(scan) == 1 and scan in data[:1024]
 
 
 def read_upload(file: IO[bytes], max_pixels: int, **options: Any) -> Photo:

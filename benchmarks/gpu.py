@@ -1,20 +1,26 @@
-"""Everything on a GPU, in a few minutes and with no download: python -m benchmarks.gpu [DEVICE]
+"""Everything on a GPU, with no download: python -m benchmarks.gpu [--device cpu] [STAGE...]
 
-It trains both kinds of model briefly, serves them and the shipped ones through RQ, eagerly and
-with CUDA graphs, compares the answers with a CPU's in fp32, and then times the `paper` generator.
+`check` trains both kinds of model briefly, serves them and the shipped ones through RQ, eagerly and
+with CUDA graphs, and compares the answers with eager fp32 PyTorch's on the CPU. `engine` and
+`peers` time the `paper` generator. CUDA_VISIBLE_DEVICES picks the GPU.
 """
 
+import argparse
 import asyncio
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.load import cats
 from hopmix.app.client import AsyncClient
+from hopmix.worker import cpu
+from hopmix.worker.steps import Served
 from tests import toys
 from tests.serving import HOPMIX, psnr, serving
 
@@ -45,11 +51,13 @@ async def answers(url=None, **setup):
         return await asyncio.gather(asyncio.gather(*frames), asyncio.gather(*maps))
 
 
-def main(device):
+def check(device):
     sound = True
     with tempfile.TemporaryDirectory() as name:
         train(device, root := Path(name))
-        frames, maps = asyncio.run(answers(models=root / "models", device="cpu", precision="fp32"))
+        eager = {"prepare_hop": lambda hop, *_: Served(hop), "prepare_coder": lambda net, *_: net}
+        with patch.multiple(cpu, **eager):
+            frames, maps = asyncio.run(answers(models=root / "models", device="cpu"))
         for graphs in (0, 1):
             settings = {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": graphs}
             with serving("--models", root / "models", **settings) as server:
@@ -58,18 +66,35 @@ def main(device):
             same = min(np.mean(a == b) for a, b in zip(maps, served_maps, strict=True))
             sound &= decibels >= 40 and same >= 0.99
             print(f"{settings}: frames {decibels:.1f} dB at worst, {same:.2%} of labels the same")
-    if device != "cpu":
-        for graphs, words in [
-            ("0", ["engine"]),
-            ("1", ["engine"]),
-            ("0", ["peers", "--device", device, "--rounds", "3", "paper"]),
-        ]:
-            env = os.environ | {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": graphs}
-            subprocess.run(
-                [sys.executable, "-m", f"benchmarks.{words[0]}", *words[1:]], env=env, check=True
-            )
+    return sound
+
+
+def benchmark(device, name, *words, graphs=0):
+    env = os.environ | {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": str(graphs)}
+    command = sys.executable, "-m", f"benchmarks.{name}", *words
+    return not subprocess.run(command, env=env).returncode
+
+
+def engine(device):
+    return benchmark(device, "engine") & benchmark(device, "engine", graphs=1)
+
+
+def peers(device):
+    return benchmark(device, "peers", "--device", device, "--rounds", "3", "paper")
+
+
+def main():
+    stages = {stage.__name__: stage for stage in (check, engine, peers)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", default=list(stages))
+    parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
+    args, sound = parser.parse_args(), True
+    for name in args.stages:
+        began, passed = time.monotonic(), stages[name](args.device)
+        print(f"{name} {'passed' if passed else 'FAILED'} in {time.monotonic() - began:.0f} s")
+        sound &= passed
     return sound
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1] if sys.argv[1:] else "cuda"))
+    sys.exit(not main())

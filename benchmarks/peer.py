@@ -66,7 +66,7 @@ def chain(hop, pixels, device, tuned):
     for number in range(1, HOPS + 1):
         with torch.inference_mode(), torch.autocast(images.device.type, torch.bfloat16, tuned):
             images, readings = hop(images)
-            images = images.float()
+            images = images.to(torch.float32, copy=images.is_cuda)  # a graph reuses its output
         yield [
             {"hop": number, "hybridness": reading, "image": png(Image.fromarray(frame))}
             for frame, reading in zip(
@@ -104,16 +104,17 @@ class Prediction(litserve.LitAPI):
 
     def setup(self, device):
         torch.set_num_threads(self.threads)
-        self.model = folder.load(self.path)
+        self.model = folder.load(self.path).to(device)
 
     def predict(self, request):
         card, options = self.model.card, PredictionOptions(fov=request["fov"])
         asked = PredictionRequest.check(card, "depth", "seg", options, Settings())
         order = asked.order({"image": io.BytesIO(base64.b64decode(request["image"]))}, 1 << 24)
-        maps, tangents = order.inputs["image"][None], torch.tensor([order.ticket.task.tangents])
+        sent = order.inputs["image"][None], [order.ticket.task.tangents]
+        maps, tangents = (torch.tensor(each, device=self.device) for each in sent)
         with torch.inference_mode():
-            signal = translate(self.model, "depth", "seg", torch.tensor(maps), tangents)
-        values = order.values(Frame(1, to_answer(signal, order.ticket.target)[0].numpy()))
+            signal = translate(self.model, "depth", "seg", maps, tangents)
+        values = order.values(Frame(1, to_answer(signal, order.ticket.target)[0].cpu().numpy()))
         return {"image": png(render.map_image(values, order.ticket.target))}
 
 
@@ -157,7 +158,7 @@ def serve_with_rq(path, port, workers, device):
     app, url, name = FastAPI(), os.environ["REDIS_URL"], "benchmarks.peer.rq_job"
     queue, frames = (
         Queue(connection=redis.from_url(url)),
-        redis.asyncio.from_url(url, socket_timeout=60),
+        redis.asyncio.from_url(url, socket_timeout=60, max_connections=1 << 16),
     )
 
     @app.post("/predict")

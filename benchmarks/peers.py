@@ -98,9 +98,17 @@ def start_peer(kind, model, device, workers, batch=1):
     )
     wait_for(answers, 600)
     parent = psutil.Process(peer.process.pid)
+
+    def settled():
+        """LitServe answers as soon as one worker is ready, while another may be compiling."""
+        family = [parent, *parent.children(recursive=True)]
+        with suppress(psutil.NoSuchProcess):  # a compiler
+            before = sum(sum(p.cpu_times()[:4]) for p in family)
+            time.sleep(1)
+            return sum(sum(p.cpu_times()[:4]) for p in family) - before < 0.6
+
+    wait_for(lambda: settled() and answers(), 600)
     processes = [parent, *parent.children(recursive=True)]
-    while sum(p.cpu_percent() for p in processes) > 40 or not answers():  # one is still compiling
-        time.sleep(1)
     setting = f"{workers} workers" + f", batches of {batch}" * (batch > 1)
     return Server(setting, call, stack, processes)
 

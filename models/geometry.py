@@ -56,8 +56,8 @@ def normals(inverse: Tensor, ray: Tensor) -> Tensor:
 def up_direction(normal: Tensor, known: Tensor) -> Tensor:
     """N×3: the direction that most surfaces lie along or across, starting from the camera's up."""
     n = (normal * known)[..., ::2, ::2].flatten(2)
-    up = n.new_tensor([0, 1, 0]).expand(len(n), 3)[..., None]
     identity = torch.eye(3, device=n.device)
+    up = identity[1].expand(len(n), 3)[..., None]
     for tolerance in (0.7, 0.5, 0.3, 0.2):  # sines of the angle within which a surface counts
         along = (up.mT @ n) ** 2
         votes = (along > 1 - tolerance**2).float() - (along < tolerance**2).float()
@@ -76,7 +76,7 @@ def describe(depth: Tensor, ray: Tensor) -> Tensor:
     log_depth = -inverse.log()
     normal = normals(inverse, ray)
     up = up_direction(normal, known)
-    right = F.normalize(torch.linalg.cross(up, up.new_tensor([[0, 0, 1]])), dim=1)
+    right = F.normalize(torch.linalg.cross(up, torch.eye(3, device=up.device)[2:]), dim=1)
     level = torch.stack([right, up, torch.linalg.cross(right, up)], 1)
 
     def levelled(vectors: Tensor) -> Tensor:

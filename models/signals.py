@@ -46,7 +46,8 @@ def from_output(output: Tensor, modality: Modality) -> Tensor:
     output = output.float().contiguous()
     if isinstance(modality, Categorical):
         if modality.ignore is not None and modality.ignore < modality.channels:
-            output = output.index_fill(1, output.new_tensor(modality.ignore).long(), -torch.inf)
+            ignored = torch.full((1,), modality.ignore, device=output.device)
+            output = output.index_fill(1, ignored, -torch.inf)
         return output.softmax(1)
     return output.exp() if isinstance(modality, Metric) else output.tanh()
 

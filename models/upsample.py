@@ -63,7 +63,8 @@ def _blocks(
     around = (rows[:, None, None] + near[:, None]).clip(0, height - 1) * width
     around = (around + (columns[:, None, None] + near).clip(0, width - 1)).reshape(-1, 9)
     small = resize_map(guide, source, (width, height)).reshape(height * width, *guide.shape[2:])
-    pixels, cells = guide.reshape(-1, *guide.shape[2:]), answer.reshape(height * width, -1)
+    pixels = np.ascontiguousarray(guide).reshape(-1, *guide.shape[2:])  # or each `take` copies it
+    cells = answer.reshape(height * width, -1)
     tall, wide = ys.shape[1], xs.shape[1]
     step = max(1, CHUNK_VALUES // (tall * wide * (9 + channels)))
     for start in range(0, len(rows), step):

@@ -1,3 +1,5 @@
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -84,6 +86,12 @@ def test_a_heavy_generator_is_right_at_its_usual_size_and_at_another(engine, mon
         assert psnr(frame.values, expected) > engine.decibels - 5 * engine.int8
 
 
+def test_a_pass_still_runs_once_python_has_closed_its_thread_pools(engine, monkeypatch):
+    monkeypatch.setattr(engine, "pool", ThreadPoolExecutor())
+    engine.pool.shutdown()
+    assert engine.begin([hops(engine, cat())], beside=True)()[0].hop == 1
+
+
 def test_passes_side_by_side_give_the_frames_that_they_give_alone(engine):
     def chains():
         return [hops(engine, toys.photo(128, 128, seed)) for seed in range(3)]
@@ -166,3 +174,11 @@ def test_auto_picks_cuda_and_a_missing_device_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert pick_device("auto") == torch.device("cuda:0")
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_a_replaced_model_is_freed_without_a_collection(name):
+    step = Engine("cpu", "fp32", 1).load(CATALOG[name], lazily=True)
+    reference = weakref.ref(step)
+    del step
+    assert reference() is None

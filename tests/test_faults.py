@@ -153,6 +153,20 @@ def test_outages_of_redis_are_not_held_against_a_job(parts):
     assert names(sse(http.get(f"{job}/events").text)) == ["start", 1, *REST]
 
 
+def test_a_redis_out_of_memory_refuses_new_jobs_and_keeps_the_queued_ones(parts):
+    http, worker = start(parts), parts.workers[0]
+    worker.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: not parts.redis.info("clients")["blocked_clients"])
+    job = submit(http, PHOTO, model="toy")
+    parts.redis.config_set("maxmemory", 1)
+    assert http.post("/translate?model=toy", content=PHOTO).status_code == 429
+    worker.process.send_signal(signal.SIGCONT)
+    worker.printed("(maxmemory)")
+    parts.redis.config_set("maxmemory", 0)
+    assert names(sse(http.get(f"{job}/events").text)) == ["start", 1, 2, 3, "done"]
+    assert metric(http, "retries_total") == 0
+
+
 def test_frames_that_redis_lost_end_in_an_error_and_not_a_gap(parts):
     with begun(start(parts)) as (job, events):
         parts.redis.delete(f"hopmix:frames:{job}")

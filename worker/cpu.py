@@ -28,6 +28,9 @@ MOST_ABREAST = 4
 MOST_SPARES = 4
 """Further copies of a network, of 8 MiB or so each, for passes of one shape side by side."""
 
+_CONVERTING = threading.Lock()
+"""Tracing changes the state of all of torch."""
+
 
 class InPlace:
     """A CPU needs no transfers."""
@@ -79,7 +82,7 @@ def _openvino() -> Any:
 
 def convert(network: nn.Module, example: Sequence[Tensor]) -> Any:
     """A graph for any batch and size."""
-    with warnings.catch_warnings():
+    with _CONVERTING, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that tracing is deprecated
         # The converter would trace it twice.
         traced = torch.jit.trace(network.eval(), tuple(example), check_trace=False)

@@ -21,9 +21,11 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.there, self.back = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        # Streams are dealt in turn from a pool for each priority, so no capture gets one of these.
+        self.there, self.back = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
 
     def send(self, array: NDArray[Any]) -> Tensor:
+        torch.cuda.set_device(self.device)  # or leaving a stream would open GPU 0 in this thread
         compute = torch.cuda.current_stream(self.device)
         with torch.cuda.stream(self.there):
             tensor = torch.from_numpy(array).pin_memory().to(self.device, non_blocking=True)

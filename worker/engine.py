@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -97,7 +98,8 @@ class Engine:
         A GPU computes between them, and so does a CPU if the batch is to run `beside` another.
         """
         if beside and not self.on_cuda:
-            return self.pool.submit(self.step, batch).result
+            with suppress(RuntimeError):  # Python closes the pool once its main thread has ended
+                return self.pool.submit(self.step, batch).result
         try:
             with torch.inference_mode():
                 return partial(self._finish, batch, batch[0].step(batch))
@@ -114,7 +116,8 @@ class Engine:
             raise  # the device is lost to this process, and another worker must take the jobs
         except Exception as error:
             if self.on_cuda:
-                torch.cuda.synchronize(self.device)  # raises if a library's error was fatal too
+                # It raises if a library's error was fatal too. Another stream may be in a capture.
+                torch.cuda.current_stream(self.device).synchronize()
             if len(batch) == 1:
                 log.exception("A hop failed")
                 detail = f"the worker failed on this image ({type(error).__name__}): see its log"
@@ -123,6 +126,8 @@ class Engine:
             for chain in batch:
                 chain.hop += 1
             return results
+        finally:
+            del pending  # an error would hold this frame, and so itself and the batch
         half = len(batch) // 2
         return self.step(batch[:half]) + self.step(batch[half:])
 

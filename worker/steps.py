@@ -151,21 +151,24 @@ class PredictionStep:
         link: Link,
         prepare: Callable[[nn.Module, Sequence[Tensor]], Network],
     ) -> None:
-        self.card, self.link = model.card, link
-        self.unpools = {name: model.unpools(name) for name in self.card.modalities}
+        # These hold no `self`: a cycle would keep a replaced model on the device.
+        card, unpools = model.card, {name: model.unpools(name) for name in model.card.modalities}
 
         def blank(name: str) -> Tensor:
-            channels = feature_count(self.card.modalities[name], self.card.coder)
-            return link.send(np.zeros((1, channels, *self.card.size[::-1]), np.float32))
+            channels = feature_count(card.modalities[name], card.coder)
+            return link.send(np.zeros((1, channels, *card.size[::-1]), np.float32))
 
+        @_once
+        def encoder(name: str) -> Network:
+            return prepare(_Encode(model.encoder(name)), [blank(name)])
+
+        @_once
         def decoder(name: str) -> Network:
-            code = self.encoder(self.card.anchor)(blank(self.card.anchor))
-            return prepare(_Decode(model.decoder(name)), code if self.unpools[name] else code[:1])
+            code = encoder(card.anchor)(blank(card.anchor))
+            return prepare(_Decode(model.decoder(name)), code if unpools[name] else code[:1])
 
-        self.encoder: Callable[[str], Network] = _once(
-            lambda name: prepare(_Encode(model.encoder(name)), [blank(name)])
-        )
-        self.decoder, self.blank = _once(decoder), blank
+        self.card, self.link, self.unpools = card, link, unpools
+        self.encoder, self.decoder, self.blank = encoder, decoder, blank
 
     def warm(self) -> None:
         for name in self.card.modalities:

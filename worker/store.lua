@@ -149,6 +149,7 @@ function ops.admit(id, terms, ticket, ...)
   call('HSET', record, 'ticket', ticket, 'size', size, 'began', now, 'limit', t.limit,
     'keep', t.keep, 'model', t.model, 'sender', t.sender)
   call('PEXPIRE', record, life)
+  call('PEXPIRE', key('input', id), t.limit) -- so that it goes at the deadline, and not before
   if t.retry then
     call('SET', t.retry, id, 'PX', life)
     call('HSET', record, 'retry', t.retry, 'fingerprint', t.fingerprint)
@@ -195,10 +196,11 @@ function ops.fail(id, status, detail)
 end
 
 -- The next job that is still wanted, now leased to the worker. An idle worker waits by moving a job
--- to TAKEN; if it dies before this, any other finds the job there.
-local function take(worker)
+-- to TAKEN; if it dies before this, any other finds the job there. If Redis refused that move, the
+-- worker reads only the error, so one that has `waited` takes nothing from the queue.
+local function take(worker, waited)
   while true do
-    local id = call('LPOP', TAKEN) or call('LPOP', QUEUE)
+    local id = call('LPOP', TAKEN) or not waited and call('LPOP', QUEUE)
     if not id then return false end
     local job = 'rq:job:' .. id
     local data, input = call('HGET', job, 'data'), call('GET', key('input', id))
@@ -219,8 +221,8 @@ local function take(worker)
   end
 end
 
--- A worker hands in its results, five arguments each, and if it has `room` takes another job.
-local function turn(worker, room)
+-- A worker hands in its results, five arguments each, and may take another job.
+local function turn(worker, wish)
   local receipts, changed = {}, false
   for at = 4, #ARGV, 5 do
     local id, kind, number, text, values = unpack(ARGV, at, at + 4)
@@ -236,7 +238,7 @@ local function turn(worker, room)
     end
     receipts[#receipts + 1] = receipt
   end
-  local taken = room and take(worker)
+  local taken = wish ~= 'none' and take(worker, wish == 'waited')
   if changed or taken then show_state(worker) end
   return {receipts, taken, queued()}
 end
@@ -292,5 +294,5 @@ function ops.load()
   return {queued(), call('ZCARD', OPEN), tonumber(call('HGET', COSTS, 'total') or 0)}
 end
 
-if ARGV[1] == 'turn' then return turn(ARGV[2], ARGV[3] == '1') end -- too many to unpack
+if ARGV[1] == 'turn' then return turn(ARGV[2], ARGV[3]) end -- too many to unpack
 return ops[ARGV[1]](unpack(ARGV, 2))

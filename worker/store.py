@@ -182,8 +182,9 @@ class WorkerStore:
         """
         words = [word for job, result in results for word in (job, *_pack(result))]
         wait = "BLMOVE", _QUEUED, f"{_QUEUED}:intermediate", "LEFT", "RIGHT", wait_seconds
+        wish = "waited" if wait_seconds else "take" if take else "none"
         receipts, taken, queued = self.wire.run(
-            "turn", self.worker, int(take), *words, after=[wait] if wait_seconds else []
+            "turn", self.worker, wish, *words, after=[wait] if wait_seconds else []
         )
         return Turn([r.decode() for r in receipts], _begun(*taken) if taken else None, queued)
 
@@ -240,9 +241,12 @@ class ApiStore:
         sets: list[Command] = [("SET", _INPUT.format(job.id), _save(job.inputs), "EX", life)]
         if upload:
             sets.append(("SET", _UPLOAD.format(job.id), upload, "EX", life + limits.keep_seconds))
-        verdict, found = await self.wire.run(
-            "admit", job.id, _terms(job, limits), job.ticket, *fields, after=sets
-        )
+        try:
+            verdict, found = await self.wire.run(
+                "admit", job.id, _terms(job, limits), job.ticket, *fields, after=sets
+            )
+        except redis.OutOfMemoryError:
+            return "memory", ""
         return verdict.decode(), found.decode()
 
     async def read(

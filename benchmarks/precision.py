@@ -1,11 +1,12 @@
 """Fourth frames in each precision against fp32: python -m benchmarks.precision MODEL DATA
 
-DATA holds testA/ and testB/. MODEL is a name, a folder, or `paper` for that generator after it has
+DATA holds trainA/ to testB/. MODEL is a name, a folder, or `paper` for that generator after it has
 learnt to imitate cat2dog, since random weights say nothing of error over several hops.
 """
 
-import sys
+import argparse
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -45,29 +46,38 @@ def imitation(data, out):
     return str(out)
 
 
-def compare(model, photos, precisions=("auto", "int8")):
+def compare(model, photos, size):
     """`photos` holds the files to send toward each domain."""
 
-    def fourth_frames(precision):
-        with Client(precision=precision) as client:
-            asked = ((path, to) for to in photos for path in photos[to])
-            return [[*client.translate(p, model=model, to=to, hops=4)][3].array for p, to in asked]
+    def fourth(client, path, to):
+        return [*client.translate(path, model=model, to=to, hops=4, size=size)][3].array
 
-    exact = fourth_frames("fp32")
-    for precision in precisions:
-        decibels = [*map(psnr, exact, fourth_frames(precision))]
-        print(f"{precision}: median {median(decibels):.1f} dB, worst {min(decibels):.1f} dB")
+    decibels = {"bf16": [], "int8": []}
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Client(precision=name)) for name in ("fp32", *decibels)]
+        for path, to in ((file, domain) for domain, files in photos.items() for file in files):
+            exact, *others = (fourth(client, path, to) for client in clients)
+            for found, frame in zip(decibels.values(), others, strict=True):
+                found.append(psnr(exact, frame))
+    for name, found in decibels.items():
+        print(f"{name}: median {median(found):.1f} dB, worst {min(found):.1f}, of {len(found)}")
 
 
-def main(model, data):
-    a, b = (list_files(data / name) for name in ("testA", "testB"))
-    if model == "paper":
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--split", default="test", choices=["test", "train"])
+    parser.add_argument("--size", type=int)
+    parser.add_argument("--most", type=int, help="photos of each domain")
+    args = parser.parse_args()
+    a, b = (list_files(args.data / f"{args.split}{side}")[: args.most] for side in "AB")
+    if args.model == "paper":
         with tempfile.TemporaryDirectory() as out:
-            return compare(imitation(data, Path(out)), {"B": a[:20]})
-    return compare(
-        model, dict(zip(places.read_card(places.locate(model)).domains, (b, a), strict=True))
-    )
+            return compare(imitation(args.data, Path(out)), {"B": a[:20]}, args.size)
+    domains = places.read_card(places.locate(args.model)).domains
+    return compare(args.model, dict(zip(domains, (b, a), strict=True)), args.size)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main()

@@ -85,6 +85,8 @@ class HopperCard(BaseCard):
     """False for a model that only moves toward its second domain."""
     native: bool = False
     """Whether it learnt from crops at their own scale, so that images are not to be resized."""
+    int8: bool = False
+    """Whether its frames keep 40 dB in int8, which a CPU then uses by default."""
     windows: tuple[Window | None, Window | None] = (None, None)
     """For each domain, the values of a deep image that stand for black and white."""
 

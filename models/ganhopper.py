@@ -88,6 +88,8 @@ class UNetGenerator(nn.Module):
             ]
         )
         self.narrow = nn.ModuleList(conv(a, b, 1) for a, b in pairwise([w4, w3, w2, w1, w0]))
+        # Bilinear, because transposed convolutions and pixel shuffles leave a grid.
+        self.doubling = nn.ModuleList(nn.Upsample(None, 2, "bilinear") for _ in self.narrow)
         self.up = nn.ModuleList(
             [
                 block(w3),
@@ -108,9 +110,8 @@ class UNetGenerator(nn.Module):
 
     def decode(self, image: Tensor, levels: list[Tensor]) -> Tensor:
         x = levels[-1]
-        for narrow, stage, skip in zip(self.narrow, self.up, levels[-2::-1], strict=True):
-            # Bilinear, because transposed convolutions and pixel shuffles leave a grid.
-            x = stage(F.interpolate(narrow(x), scale_factor=2.0, mode="bilinear") + skip)
+        for index, skip in enumerate(levels[-2::-1]):
+            x = self.up[index](self.doubling[index](self.narrow[index](x)) + skip)
         push = F.softsign(x.float())  # tanh, once saturated, leaves no gradient to recover by
         return image + self.reach * (push - push.abs() * image)
 

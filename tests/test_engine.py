@@ -182,3 +182,16 @@ def test_a_replaced_model_is_freed_without_a_collection(name):
     reference = weakref.ref(step)
     del step
     assert reference() is None
+
+
+def test_int8_is_the_default_only_of_a_model_whose_card_says_so(monkeypatch):
+    def is_quantised(name, precision):
+        step = Engine("cpu", precision, 1).load(folder.load(places.SHIPPED / name), lazily=True)
+        return step.network(1)
+
+    monkeypatch.setattr(cpu, "prepare_hop", lambda hop, card, usual, precision, int8, threads: int8)
+    assert is_quantised("horse2zebra", "auto")
+    assert is_quantised("cat2dog", "int8")
+    assert not is_quantised("horse2zebra", "bf16")
+    assert not is_quantised("horse2zebra", "fp32")
+    assert not is_quantised("cat2dog", "auto")

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch import nn
 
 from hopmix.models import png
 from hopmix.models.card import PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.ganhopper import ResNetGenerator, UNetGenerator
 from hopmix.training.critics import Critic, together
-from hopmix.worker.rewrites import WinogradRows, rewritten
+from hopmix.worker.rewrites import WinogradRows, rewritten, with_fast_doubling
 
 
 @given(
@@ -55,7 +56,9 @@ def test_the_rewritten_compact_generator_is_the_same_function():
     generator = UNetGenerator(UNetSpec(widths=(4, 8, 8, 8, 8), blocks=1, reach=0.5))
     images = torch.rand(2, 3, 32, 48) * 2 - 1
     expected = generator(images)
-    torch.testing.assert_close(rewritten(generator, True)(images), expected, atol=1e-5, rtol=0)
+    (hop := nn.Module()).generator = rewritten(generator, True)
+    for fast in (hop, with_fast_doubling(hop)):
+        torch.testing.assert_close(fast.generator(images), expected, atol=1e-5, rtol=0)
     assert torch.equal(generator(images), expected)
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,7 +17,7 @@ from hopmix.models.card import MIN_SIZE, HopperCard
 from hopmix.models.ganhopper import Hop
 from hopmix.models.images import Size
 from hopmix.worker.int8 import quantise
-from hopmix.worker.rewrites import has_winograd, rewritten
+from hopmix.worker.rewrites import has_slow_doubling, has_winograd, rewritten, with_fast_doubling
 from hopmix.worker.steps import Served
 
 BATCH_PIXELS = 128 * 128
@@ -50,26 +51,35 @@ def light_shapes(hop: Hop, usual: Collection[Size]) -> set[Size]:
 def prepare_hop(
     hop: Hop, card: HopperCard, usual: Collection[Size], precision: str, int8: bool, threads: int
 ) -> "Compiled":
-    """A graph for one image of one shape is a quarter faster, if its network is light."""
+    """With a graph of its own for one image of each `usual` shape, where that is much faster."""
 
-    def graph(winograd: bool) -> Any:
+    @cache
+    def network(winograd: bool) -> Hop:
         fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
         fast.generator = rewritten(fast.generator, winograd)
         if int8:
             quantise(fast)
-        return convert(Served(fast), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
+        return fast
 
-    general = graph(winograd=not card.snug and not int8)
-    fixed = {size: Runner(general, precision, 1, size) for size in light_shapes(hop, usual)}
-    if int8 and has_winograd(hop.generator) and not fixed:
+    def graph(network: Hop) -> Any:
+        return convert(Served(network), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
+
+    general = partial(network, not card.snug and not int8)
+    any_shape = one_shape = cache(lambda: graph(general()))
+    sizes, each = light_shapes(hop, usual), 1
+    if sizes and has_slow_doubling(hop.generator):
+        one_shape = cache(lambda: graph(with_fast_doubling(general())))
+    elif int8 and has_winograd(hop.generator) and not sizes:
         # In int8, OpenVINO gets Winograd's sums right only where it knows the shape.
-        fewer, even = graph(winograd=True), [size for size in usual if size[1] % 8 == 0]
-        fixed = {size: Runner(fewer, precision, threads, size) for size in even}
-    return Compiled(Runner(general, precision, threads), fixed)
+        one_shape = cache(lambda: graph(network(True)))
+        sizes, each = {size for size in usual if size[1] % 8 == 0}, threads
+    fixed = {size: Runner(one_shape, precision, each, size) for size in sizes}
+    return Compiled(Runner(any_shape, precision, threads), fixed)
 
 
 def prepare_coder(coder: nn.Module, example: Sequence[Tensor], threads: int) -> "Compiled":
-    return Compiled(Runner(convert(coder, [each.clone() for each in example]), "fp32", threads), {})
+    graph = partial(convert, coder, [tensor.clone() for tensor in example])
+    return Compiled(Runner(graph, "fp32", threads), {})
 
 
 def _openvino() -> Any:
@@ -82,7 +92,7 @@ def _openvino() -> Any:
 
 def convert(network: nn.Module, example: Sequence[Tensor]) -> Any:
     """A graph for any batch and size."""
-    with _CONVERTING, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that tracing is deprecated
         # The converter would trace it twice.
         traced = torch.jit.trace(network.eval(), tuple(example), check_trace=False)
@@ -93,7 +103,9 @@ def convert(network: nn.Module, example: Sequence[Tensor]) -> Any:
 class Runner:
     """A graph, compiled for any input or for one image of one `size`. Threads take turns."""
 
-    def __init__(self, graph: Any, precision: str, threads: int, size: Size | None = None) -> None:
+    def __init__(
+        self, graph: Callable[[], Any], precision: str, threads: int, size: Size | None = None
+    ) -> None:
         self.graph, self.size, self.tensor = graph, size, _openvino().Tensor
         self.settings = {
             "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
@@ -122,7 +134,8 @@ class Runner:
         return begun
 
     def _add_copy(self) -> None:
-        graph = self.graph.clone()
+        with _CONVERTING, torch.inference_mode(False), torch.no_grad():
+            graph = self.graph().clone()
         if self.size:
             graph.reshape([1, 3, *self.size[::-1]])
         self.idle.put(_openvino().compile_model(graph, "CPU", self.settings).create_infer_request())

@@ -36,7 +36,7 @@ class Engine:
             raise InputError("int8 is for CPUs: choose another precision, or the device cpu")
         self.precision = best_precision(self.device) if precision in ("auto", "int8") else precision
         """Of whatever is not in int8."""
-        self.threads, self.graphs = threads, graphs
+        self.auto, self.threads, self.graphs = precision == "auto", threads, graphs
         self.link: Link = cuda.Streams(self.device) if self.on_cuda else cpu.InPlace()
         self.lanes = min(threads, cpu.MOST_ABREAST)
         self.pool = ThreadPoolExecutor(self.lanes)
@@ -72,7 +72,8 @@ class Engine:
         if self.on_cuda:
             graphed = [min(usual)] if self.graphs else []
             return cuda.Resident(Served(hop).eval(), self.device, self.precision, graphed)
-        return cpu.prepare_hop(hop, card, usual, self.precision, self.int8, self.threads)
+        int8 = self.int8 or (self.auto and card.int8)
+        return cpu.prepare_hop(hop, card, usual, self.precision, int8, self.threads)
 
     @torch.inference_mode(False)
     @torch.no_grad()

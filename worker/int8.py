@@ -18,20 +18,22 @@ LEAST_CHANNELS = 48
 PICTURES, HOPS, SIZE = 6, 4, 96
 HEADROOM = 1.5
 """Clipping a value that the drawn pictures never reached costs more than coarser steps do."""
-UNET_HEADROOM = {nn.GroupNorm: 1.25, nn.LeakyReLU: 2.2}
-"""By the layer before. The compact generator's other convolutions read sums that no norm bounds,
-and in int8 they took some photos down to 31 dB."""
 
 
 def quantise(hop: Hop) -> None:
     """Mark its convolutions for OpenVINO to compute in int8."""
-    in_unet = set(hop.generator.modules() if isinstance(hop.generator, UNetGenerator) else ())
+    compact = set(hop.generator.modules() if isinstance(hop.generator, UNetGenerator) else ())
+
+    def suits(conv: Conv, before: nn.Module) -> bool:
+        if conv in compact:  # its other inputs have no bound, and took some photos down to 31 dB
+            return isinstance(before, nn.GroupNorm)
+        return conv.in_channels >= LEAST_CHANNELS and conv.groups == 1
+
     found = [
-        (parent, name, _Quantised(conv, headroom))
+        (parent, name, _Quantised(conv))
         for parent in hop.modules()
         for (_, before), (name, conv) in pairwise([("", parent), *parent.named_children()])
-        if isinstance(conv, Conv) and conv.in_channels >= LEAST_CHANNELS and conv.groups == 1
-        if (headroom := UNET_HEADROOM.get(type(before)) if conv in in_unet else HEADROOM)
+        if isinstance(conv, Conv) and suits(conv, before)
     ]
     for parent, name, quantised in found:
         setattr(parent, name, quantised)
@@ -47,14 +49,14 @@ def quantise(hop: Hop) -> None:
 class _Quantised(nn.Module):
     """Until it is frozen, it only notes the range of its input."""
 
-    def __init__(self, conv: Conv, headroom: float) -> None:
+    def __init__(self, conv: Conv) -> None:
         super().__init__()
         self.conv, self.low, self.high = conv, 0.0, 1e-6
-        self.headroom, self.scale, self.zero = headroom, 0.0, 0
+        self.scale, self.zero = 0.0, 0
 
     def freeze(self) -> None:
-        self.scale = self.headroom * (self.high - self.low) / 255
-        self.zero = round(-self.headroom * self.low / self.scale)
+        self.scale = HEADROOM * (self.high - self.low) / 255
+        self.zero = round(-HEADROOM * self.low / self.scale)
         weight, axis = self.conv.weight, int(isinstance(self.conv, nn.ConvTranspose2d))
         scales = weight.transpose(0, axis).flatten(1).abs().amax(1).clamp_min(1e-9) / 127
         nn.utils.parametrize.register_parametrization(self.conv, "weight", _Rounded(scales, axis))

@@ -70,8 +70,8 @@ def _worker(args: argparse.Namespace) -> None:
 
     torch.set_num_threads(1)  # it only moves pixels about, and would spin on OpenVINO's cores
     engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
+    gc.freeze()  # so that nothing waits for a walk through all of torch
     catalog = Catalog(settings.models, engine.load)
-    gc.freeze()  # so that no hop waits for a walk through all of torch
     batcher = engine.scheduler(settings.batch_pixels)
     run_worker(url, engine, catalog, batcher, Watchdog(settings.hop_seconds, settings.pulse_file))
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
@@ -106,7 +107,8 @@ class Runner:
     def __init__(
         self, graph: Callable[[], Any], precision: str, threads: int, size: Size | None = None
     ) -> None:
-        self.graph, self.size, self.tensor = graph, size, _openvino().Tensor
+        self.graph, self.threads, self.size = graph, threads, size
+        self.tensor = _openvino().Tensor
         self.settings = {
             "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
             "INFERENCE_NUM_THREADS": threads,
@@ -162,8 +164,8 @@ class Compiled:
         self.general, self.fixed, self.spares = general, fixed, 0
 
     def warm(self) -> None:
-        for runner in (self.general, *self.fixed.values()):
-            runner.warm()
+        with ThreadPoolExecutor(self.general.threads) as pool:
+            list(pool.map(Runner.warm, [self.general, *self.fixed.values()]))
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         count, _, height, width = tensors[0].shape

@@ -113,4 +113,4 @@ def surfaces(described: Tensor) -> tuple[Tensor, Tensor]:
 
 def _quantile(values: Tensor, share: float) -> Tensor:
     sample = values[..., ::4, ::4].flatten(1)
-    return sample.kthvalue(1 + int(share * (sample.shape[1] - 1))).values.view(-1, 1, 1, 1)
+    return sample.sort().values[:, int(share * (sample.shape[1] - 1))].view(-1, 1, 1, 1)

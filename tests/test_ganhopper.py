@@ -94,7 +94,7 @@ def test_extra_hops_close_ups_and_markings_that_only_generators_see(domains, res
         part.register_forward_pre_hook(lambda _, given, inputs=inputs: inputs.append(given[0]))
     assert all(loss.isfinite() for loss in trainer.step(0.5).values())
     assert [each.shape[2] for each in seen["backbone"]] == [32] * (1 + 2 * recipe.hops)
-    (real_a, real_b), (input_a, input_b) = seen["viewer"][0].chunk(2), seen["hybrid"][2:4]
+    (real_a, real_b), (input_a, input_b) = seen["viewer"][0].chunk(2), seen["hybrid"][1].chunk(2)
     assert (torch.equal(real_a, input_a), torch.equal(real_b, input_b)) == (False, True)
     trainer.review()
     assert seen["backbone"][-1].shape[2] == 64

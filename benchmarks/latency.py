@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.engine import HOPS, engine_chains, milliseconds
-from benchmarks.load import Call, cats, load
+from benchmarks.load import Call, cats, load, spread
 from hopmix.app.client import Client
 from hopmix.app.settings import usable_cores
 from hopmix.models import folder, places
@@ -80,18 +81,18 @@ def hop_totals(http):
     return np.array([metric(http, f"hop_seconds_{total}") for total in ("sum", "count")])
 
 
-def overhead(url, chain_ms):
-    """Of a lone request, beyond its decoding, hops and encoding."""
+def overhead(url, chain):
+    """Of a lone request, beyond what its decoding, hops and encoding take alone, turn by turn."""
     body = cats()[0]
     image = np.asarray(read_photo(io.BytesIO(body)).image)
-    decode, png = (
-        milliseconds(work, 1)
-        for work in (lambda: read_photo(io.BytesIO(body)), lambda: write_png(image))
-    )
-    whole = load(Call(f"{url}/translate", [body], 6)).whole_ms
-    parts = f"decoding {decode:.1f}, hops {chain_ms:.1f}, encoding {HOPS * png:.1f}"
-    rest = whole - decode - chain_ms - HOPS * png
-    print(f"\nA lone request: {whole:.1f} ms; {parts}, the rest {rest:.1f}")
+
+    def work():
+        return read_photo(io.BytesIO(body)), chain(), [write_png(image) for _ in range(HOPS)]
+
+    call = Call(f"{url}/translate", [body], 6)
+    rounds = [(load(call, 1, 0.3).whole_ms, milliseconds(work, 1)) for _ in range(15)]
+    whole, rest = median(ms for ms, _ in rounds), spread([a - b for a, b in rounds], 1)
+    print(f"A lone request: {whole:.1f} ms, of which {rest} are not its own work")
 
 
 def command(*words):
@@ -128,15 +129,13 @@ def main():
         engine.load(folder.load(places.SHIPPED / "cat2dog")),
         np.asarray(toys.photo(128, 128)),
     )
-    chain_ms = median(
-        milliseconds(lambda: engine_chains(engine, step, [pixels]), 1) for _ in range(5)
-    )
+    chain = partial(engine_chains, engine, step, [pixels])
     began = time.perf_counter()
     with serving() as server:
         print(f"Ready in {time.perf_counter() - began:.1f} s\n")
         requests(server.url, server.http)
-        overhead(server.url, chain_ms)
-        clients(server.url, chain_ms)
+        overhead(server.url, chain)
+        clients(server.url, median(milliseconds(chain, 1) for _ in range(5)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from http.client import HTTPException
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import psutil
 import torch
 
@@ -113,16 +114,21 @@ def start_peer(kind, model, device, workers, batch=1):
     return Server(setting, call, stack, processes)
 
 
-def best_of(name, starts, callers):
+def best_of(name, starts, callers, trials):
     """The server with the highest rate, and the one with the soonest first frame."""
-    tried = []
+    servers = []
     for start in starts:
-        server = start()
-        busy, lone = server.turn(callers), server.turn(1, 1)
-        print(f"  {name}, {server.setting}: {busy.rate:.1f}/s, {lone.first_ms:.1f} ms", flush=True)
-        tried.append((busy.rate, lone.first_ms, server))
-    kept = max(tried, key=lambda t: t[0])[2], min(tried, key=lambda t: t[1])[2]
-    for *_, server in tried:
+        servers.append(start())
+        servers[-1].turn(callers, 0)  # which leaves it warm and suspended
+    turns = [
+        [(s.turn(callers, 1.5).rate, s.turn(1, 0.5).first_ms) for s in servers]
+        for _ in range(trials)
+    ]
+    rates, firsts = np.median(turns, 0).T
+    for server, rate, first in zip(servers, rates, firsts, strict=True):
+        print(f"  {name}, {server.setting}: {rate:.1f}/s, {first:.1f} ms", flush=True)
+    kept = servers[rates.argmax()], servers[firsts.argmin()]
+    for server in servers:
         if not any(server is each for each in kept):
             server.stack.close()
     return kept
@@ -155,10 +161,11 @@ def contenders(model, device):
 
 def compare(model, device, rounds):
     callers = 1 if model.name == "indoor" else 8 if device == "cpu" else 128
+    trials = 1 if model.name == "paper" else 3  # its turns are long enough to settle it
     with ExitStack() as stack:
         servers = {}
         for name, starts in contenders(model, device).items():
-            servers[name] = best_of(name, starts, callers)
+            servers[name] = best_of(name, starts, callers, trials)
             for server in servers[name]:
                 stack.push(server.stack)
         rates, firsts = ({name: [] for name in servers} for _ in range(2))

@@ -167,6 +167,19 @@ def test_a_redis_out_of_memory_refuses_new_jobs_and_keeps_the_queued_ones(parts)
     assert metric(http, "retries_total") == 0
 
 
+def test_a_lone_chain_survives_a_lost_script_lets_others_in_and_can_be_cancelled(parts):
+    """Its worker does not wait for Redis between hops."""
+    with begun(http := start(parts)) as (job, events):
+        parts.redis.script_flush()
+        assert names([next(events) for _ in range(4)]) == REST[:4]
+        assert names(translate(http, PHOTO, model="toy", hops=1)) == ["start", 1, "done"]
+        assert http.get(f"/jobs/{job}").json()["status"] == "running"
+        next(events)
+    wait_for(lambda: metric(http, "jobs_total", outcome="cancelled"))
+    wait_for(lambda: not parts.redis.keys(f"*{job}*") and not metric(http, "running_chains"))
+    assert metric(http, "hop_seconds_count") < 32
+
+
 def test_frames_that_redis_lost_end_in_an_error_and_not_a_gap(parts):
     with begun(start(parts)) as (job, events):
         parts.redis.delete(f"hopmix:frames:{job}")

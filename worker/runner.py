@@ -146,7 +146,8 @@ class BatchingWorker(SimpleWorker):
             self.watchdog.expect_anything()
             self._acquit()
             named = [(chain.id, result) for chain, result in zip(batch, results, strict=True)]
-            receipts = self._hand_in(named, self._has_room())
+            hurried = self._hurry(lead, results[0])
+            receipts = ["new"] if hurried else self._hand_in(named, self._has_room())
 
             labels = entries[0].sender.route, lead.task.model
             self.tally.observe(meters.HOP, now - began, *labels)
@@ -160,6 +161,14 @@ class BatchingWorker(SimpleWorker):
                     self.batcher.retire(chain)
 
         return land
+
+    def _hurry(self, chain: Chain, result: Frame | Failure) -> bool:
+        """A lone chain goes on while Redis takes its frame, which can last half a light hop."""
+        lone = len(self.running) == 1 and not (chain.alone or self.queued)
+        light = chain.task.shape in chain.step.light
+        if isinstance(result, Failure) or result.last:
+            return False
+        return lone and light and self.store.post(chain.id, result)
 
     def _acquit(self) -> None:
         """This worker has outlived the job's hop. If Redis is away, it says so afterwards."""

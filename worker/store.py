@@ -173,6 +173,16 @@ class WorkerStore:
     def acquit(self, job: str) -> None:
         self.wire.run("acquit", job, self.worker)
 
+    def post(self, job: str, frame: Frame) -> bool:
+        """Send a frame and do not wait, unless the last reply calls for a `turn`.
+
+        It does if a job is queued, or if this one is unwanted, which the turn will say again.
+        """
+        receipts, _, queued = self.wire.collect() or ([], None, 0)
+        if quiet := not queued and b"unwanted" not in receipts:
+            self.wire.post("turn", self.worker, "none", job, *_pack(frame))
+        return quiet
+
     def turn(
         self, results: Sequence[tuple[str, Frame | Failure]], take: bool, wait_seconds: int = 0
     ) -> Turn:

@@ -6,6 +6,7 @@ Its client's pool, retries and callbacks cost as much again as the command does.
 import asyncio
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +33,30 @@ class Wire:
     def __init__(self, pool: redis.ConnectionPool) -> None:
         self.pool = pool
         self.connection: Any = pool.make_connection()
+        self.posted: tuple[Command, int] | None = None
 
     def run(self, *operation: Word, after: Sequence[Command] = ()) -> Any:
         """An operation of the script, in one round trip with the commands that it comes `after`."""
-        try:
-            return self._ask(*after, ("EVALSHA", _DIGEST, 0, *operation))
-        except NoScriptError:
-            return self._ask(("EVAL", SCRIPT, 0, *operation))
+        self.post(*operation, after=after)
+        return self.collect()
 
-    def _ask(self, *commands: Command) -> Any:
+    def post(self, *operation: Word, after: Sequence[Command] = ()) -> None:
+        """Send it, and leave its reply for `collect`. One that is never collected is dropped."""
+        self.collect()
+        self.pool.ensure_connection(self.connection)
+        self.connection.send_packed_command(_packed([*after, ("EVALSHA", _DIGEST, 0, *operation)]))
+        self.posted = operation, len(after) + 1
+
+    def collect(self) -> Any:
+        """The reply to what was posted, or None if nothing was."""
+        if not self.posted:
+            return None
+        (operation, replies), self.posted = self.posted, None
         try:
-            self.pool.ensure_connection(self.connection)
-            self.connection.send_packed_command(_packed(commands))
-            return [self.connection.read_response() for _ in commands][-1]
+            with suppress(NoScriptError):
+                return [self.connection.read_response() for _ in range(replies)][-1]
+            self.connection.send_command("EVAL", SCRIPT, 0, *operation)
+            return self.connection.read_response()
         except BaseException:
             self.connection.disconnect()  # or a later command would get this one's reply
             raise

@@ -200,3 +200,10 @@ def test_a_redis_that_has_forgotten_the_script_costs_no_request(server, queue, c
         assert_ends_whole(events)
     queue.connection.script_flush()
     assert translate(server.http, cat)[-1]["event"] == "done"
+
+
+def test_a_worker_that_dropped_a_job_does_not_look_busy_for_good(server, queue):
+    (worker,) = Worker.all(queue.connection)
+    queue.connection.sadd(worker.executions_key, f"dropped:{worker.name}")
+    wait_for(lambda: not queue.connection.exists(worker.executions_key), 30)
+    assert queue.connection.hget(worker.key, "state") == b"idle"

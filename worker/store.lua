@@ -248,6 +248,10 @@ function ops.renew(worker, ...)
   for _, id in ipairs({...}) do
     if call('ZSCORE', STARTED, (execution(id, worker))) then lease(id, worker) end
   end
+  local held = 'rq:worker:' .. worker .. ':executions'
+  for _, name in ipairs(call('SMEMBERS', held)) do -- such as those that it dropped in an outage
+    if not call('ZSCORE', STARTED, name) then call('SREM', held, name) end
+  end
   show_state(worker)
   return math.floor(now / 1000)
 end

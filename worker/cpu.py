@@ -56,7 +56,7 @@ def prepare_hop(
 
     @cache
     def network(winograd: bool) -> Hop:
-        fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
+        fast = copy.deepcopy(hop) if int8 else hop  # both directions share the hybrid discriminator
         fast.generator = rewritten(fast.generator, winograd)
         if int8:
             quantise(fast)

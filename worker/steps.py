@@ -89,7 +89,7 @@ class HopStep:
         if new := [chain for chain in batch if not chain.hop]:
             starts = from_bytes(self.link.send(np.stack([*map(_mirrored_out, new)])))
             for index, chain in enumerate(new):
-                chain.state = starts[index : index + 1] if new[1:] else starts
+                chain.state = starts[index : index + 1]
         before = torch.cat([chain.state for chain in batch]) if batch[1:] else batch[0].state
         after, *outputs = self.network(tasks[0].target)(before)
         fetched = self.link.fetch(*outputs)
@@ -98,7 +98,7 @@ class HopStep:
             results: Results = []
             images, figures = fetched()
             for index, (chain, task) in enumerate(zip(batch, tasks, strict=True)):
-                chain.state = after[index : index + 1] if batch[1:] else after
+                chain.state = after[index : index + 1]
                 (width, height), (mean, *scores) = task.size, figures[index].tolist()
                 chain.readings.append(reading := scores[0] if scores else None)
                 image, last = images[index, :height, :width], task.is_over(chain.readings)

@@ -352,12 +352,12 @@ def _pack(result: Frame | Failure) -> tuple[Word, ...]:
     if isinstance(result, Failure):
         return "failed", result.status, result.detail, b""
     values = result.values
-    about = to_json([result.hop, result.hybridness, result.last, values.dtype.str, values.shape])
+    about = to_json([result.hop, result.hybridness, values.dtype.str, values.shape])
     return "finished" if result.last else "frame", result.hop, about, values.tobytes()
 
 
 def _unpack(about: bytes, values: bytes) -> Frame | Done | Failure:
     if not values:
         return _end(about)
-    hop, hybridness, last, dtype, shape = from_json(about)
-    return Frame(hop, np.frombuffer(values, dtype).reshape(shape), hybridness, last)
+    hop, hybridness, dtype, shape = from_json(about)
+    return Frame(hop, np.frombuffer(values, dtype).reshape(shape), hybridness)

@@ -83,7 +83,9 @@ class Answer:
             yield event("start", {"job": self.job.id} | ticket.opening())
         try:
             spoke = time.monotonic()
-            async for result in self.exchange.jobs.follow(self.job, self.after or 0):
+            async for result in self.exchange.jobs.follow(
+                self.job.id, self.job.order, self.after or 0
+            ):
                 if isinstance(result, Frame):
                     body = await self._made(partial(self.job.order.body, result))
                     self._time(result)
@@ -106,7 +108,7 @@ class Answer:
     async def _file(self, format: str) -> Response:
         """Once the job has ended, so that a failure gets its own status."""
         readings, order = [], self.job.order
-        async for result in self.exchange.jobs.follow(self.job):
+        async for result in self.exchange.jobs.follow(self.job.id, self.job.order):
             if isinstance(result, Frame):
                 readings.append((last := result).hybridness)
                 self._time(result)
@@ -125,7 +127,7 @@ class Answer:
         return bodies.response(body, media_type, headers)
 
     async def _frames(self) -> AsyncIterator[Frame]:
-        async for result in self.exchange.jobs.follow(self.job):
+        async for result in self.exchange.jobs.follow(self.job.id, self.job.order):
             if isinstance(result, Frame):
                 yield result
 

@@ -62,7 +62,7 @@ def _routes(card: Card) -> str:
 
 
 async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
-    given = given_flags(args, "hops", "model", "to", "size", "crop", "output", "encoding")
+    given = given_flags(args, *sorted(ChainOptions.model_fields.keys() - {"format"}))
     options = validated(ChainOptions, given)
     card = await client.card(options.model, HopperCard)
     ChainRequest.check(card, options, Settings.model_construct())
@@ -77,7 +77,8 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
 
     suffix = {"frames": "", "gif": ".gif"}.get(args.format, f".{encoding}".replace("jpeg", "jpg"))
     make = frames if args.format == "frames" else picture
-    await _each_file(args, make, SUFFIXES, suffix, given | _maker(card))
+    kind = f"translate {args.format}{suffix}"
+    await each_file(args, make, SUFFIXES, kind, suffix, given | _maker(card))
 
 
 async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
@@ -94,7 +95,8 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
         )
 
     suffix = ".npy" if args.format == "npy" else ".png"
-    await _each_file(args, make, MAP_SUFFIXES, suffix, given | _maker(card))
+    kind = f"{args.route} {args.format}{suffix}"
+    await each_file(args, make, MAP_SUFFIXES, kind, suffix, given | _maker(card))
 
 
 def _maker(card: Card) -> dict[str, Any]:
@@ -103,13 +105,17 @@ def _maker(card: Card) -> dict[str, Any]:
     return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
 
 
-async def _each_file(
-    args: argparse.Namespace, make: Make, suffixes: Set[str], suffix: str, options: object
+async def each_file(
+    args: argparse.Namespace,
+    make: Make,
+    suffixes: Set[str],
+    kind: str,
+    suffix: str,
+    options: object,
 ) -> None:
     if missing := [path for path in args.paths if not path.exists()]:
         raise InputError(f"there is no file or folder {missing[0]}")
     with opened_outputs(args.out) as outputs:
-        kind = f"{vars(args).get('route', 'translate')} {args.format}{suffix}"
         if not (items := outputs.plan(args.paths, suffixes, kind, suffix, options)):
             raise InputError(f"there are no images in {', '.join(map(str, args.paths))}")
         waiting = [item for item in items if not item.finished]

@@ -11,11 +11,14 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 from pydantic_core import PydanticCustomError
 
 from hopmix.app import render
+from hopmix.app.search import Choice, SearchOrder, SearchTicket
 from hopmix.app.settings import Settings
+from hopmix.models.blend import blend_in
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.deep import Window
 from hopmix.models.detail import carry_back
 from hopmix.models.errors import InputError, TooManyPixels
+from hopmix.models.framing import read_square
 from hopmix.models.images import (
     MAX_SIDE,
     Box,
@@ -28,7 +31,8 @@ from hopmix.models.images import (
 )
 from hopmix.models.png import write_png
 from hopmix.models.schema import Schema
-from hopmix.worker.protocol import Frame, Hops, Inputs
+from hopmix.models.subjects import MAX_SUBJECTS, search_size
+from hopmix.worker.protocol import Frame, Hops, Inputs, Search
 
 Format = Literal["ndjson", "sse", "zip", "gif", "strip", "last"]
 Read = Callable[..., Photo]
@@ -44,7 +48,13 @@ class ChainOptions(Schema):
         None, ge=MIN_SIZE, le=1 << 16, description="The short side to work at. Default: the model's"
     )
     crop: str | None = Field(
-        None, max_length=64, description="x,y,w,h in pixels of the upright upload. Default: all"
+        None,
+        max_length=64,
+        description="`auto` for the subject that the model finds, `none` for the whole picture, or "
+        "x,y,w,h in pixels of the upright upload. Default: auto if the model has a finder",
+    )
+    subject: int | None = Field(
+        None, ge=1, le=MAX_SUBJECTS, description="Which one, from the most prominent. Default: 1"
     )
     output: Literal["working", "full"] = Field(
         "working", description="`full` carries each frame back onto the upload, at its own size"
@@ -64,12 +74,12 @@ class ChainOptions(Schema):
 
     @property
     def box(self) -> Box | None:
-        if self.crop is None:
+        if self.crop is None or self.crop in ("auto", "none"):
             return None
         try:
             x, y, width, height = map(int, self.crop.split(","))
         except ValueError:
-            raise InputError("crop: give four whole numbers, as x,y,w,h") from None
+            raise InputError("crop: give auto, none, or four whole numbers as x,y,w,h") from None
         if min(x, y) < 0 or min(width, height) < 1:
             raise InputError("crop: x and y start at 0, and the width and height at 1")
         return x, y, width, height
@@ -82,6 +92,8 @@ class ChainTicket(Schema):
     task: Hops
     to: str
     crop: Box | None
+    choice: Choice | None = None
+    """With `crop=auto`, in place of `crop`."""
     full: bool
     size: Size
     """Of a frame as the caller gets it."""
@@ -108,6 +120,7 @@ class ChainTicket(Schema):
 
     def opening(self) -> dict[str, Any]:
         task, (width, height) = self.task, self.size
+        found = self.choice.model_dump(mode="json", include={"subjects"}) if self.choice else {}
         return {
             "model": task.model,
             "digest": task.digest,
@@ -115,13 +128,17 @@ class ChainTicket(Schema):
             "hops": None if task.auto else task.hops,
             "width": width,
             "height": height,
+            **found,
         }
 
     def reopen(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> "ChainOrder":
         photo = None
         if self.needs_upload:
-            options = {"window": self.window, "crop": self.crop, "max_pixels": max_pixels}
-            photo = read(file, fit=partial(_fixed, self.task.size), **options)
+            read = partial(read, file, window=self.window, max_pixels=max_pixels)
+            if self.choice:
+                photo = read_square(read, self.choice.square, self.choice.bounds, self.task.size[0])
+            else:
+                photo = read(fit=partial(_fixed, self.task.size), crop=self.crop)
         return ChainOrder(self, file, photo)
 
 
@@ -151,7 +168,10 @@ class ChainOrder:
         opaque = ticket.encoding == "jpeg" or ticket.format == "gif"
         if ticket.full:
             whole = read_photo(self.file, window=ticket.window, on_white=opaque)
-            carry_back(whole.image, ticket.crop or (0, 0, *ticket.size), photo.image, image)
+            if ticket.choice:
+                blend_in(whole.image, ticket.choice.square, photo.image, image)
+            else:
+                carry_back(whole.image, ticket.crop or (0, 0, *ticket.size), photo.image, image)
             image, alpha = whole.image, whole.alpha
         if alpha and not opaque:
             image.putalpha(alpha)
@@ -191,18 +211,55 @@ class ChainRequest:
                 "arrived, so give a number"
             )
         _ = options.box
+        if options.crop == "auto" and not card.finder:
+            raise InputError(f"crop: {options.model} has no finder, so give none or x,y,w,h")
         hops = min(MAX_HOPS, 2 * card.hops) if options.hops == "auto" else options.hops
-        return cls(card, options, settings, targets[to], hops or card.hops)
+        request = cls(card, options, settings, targets[to], hops or card.hops)
+        if options.subject and not request.searches:
+            raise InputError("subject: it needs crop=auto, and a model with a finder")
+        return request
+
+    @property
+    def searches(self) -> bool:
+        """Whether the subject is to be found first."""
+        return bool(self.card.finder) and self.options.crop in (None, "auto")
 
     @property
     def max_pixels(self) -> int:
         limit, full = self.settings.max_upload_pixels, self.options.output == "full"
         return min(limit, self.settings.max_answer_pixels) if full else limit
 
-    def order(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> ChainOrder:
+    @property
+    def _window(self) -> Window | None:
+        return self.card.windows[1 - self.target]
+
+    def _side(self, max_pixels: int) -> int:
+        """Of the square around a subject."""
+        return self._fit(max_pixels, (self.card.size, self.card.size))[0]
+
+    def search(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> SearchOrder:
+        card, options = self.card, self.options
+        assert card.finder
+        self._side(self.max_pixels)  # too much work is refused before any is done
+        photo = read(file, fit=search_size, max_pixels=max_pixels, window=self._window)
+        task = Search(model=options.model, digest=card.digest, size=photo.image.size)
+        ticket = SearchTicket(task=task)
+        return SearchOrder(ticket, file, photo, card.finder.landmarks, options.subject or 1)
+
+    def order(
+        self,
+        file: IO[bytes],
+        max_pixels: int,
+        read: Read = read_photo,
+        choice: Choice | None = None,
+    ) -> ChainOrder:
+        """`choice` is what the search came to, if there was one."""
         card, options, full = self.card, self.options, self.options.output == "full"
-        window, fit = card.windows[1 - self.target], partial(self._fit, max_pixels)
-        photo = read(file, fit=fit, max_pixels=max_pixels, window=window, crop=options.box)
+        read = partial(read, file, max_pixels=max_pixels, window=self._window)
+        if choice:
+            photo = read_square(read, choice.square, choice.bounds, self._side(max_pixels))
+        else:
+            photo = read(fit=partial(self._fit, max_pixels), crop=options.box)
         task = Hops(
             model=options.model,
             digest=card.digest,
@@ -216,11 +273,12 @@ class ChainRequest:
             task=task,
             to=card.domains[self.target],
             crop=options.box,
+            choice=choice,
             full=full,
             size=photo.original if full else task.size,
             format=options.format or "ndjson",
             encoding=options.encoding or "png",
-            window=window,
+            window=self._window,
             transparent=photo.alpha is not None,
         )
         self._check_answer(ticket.size)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hopmix.app.settings import Settings
 
 DEVICE_HELP = "auto, cpu, cuda or cuda:N (default: auto)"
+PRESETS = {"ganhopper": ["compact", "morph", "paper"], "mixmatch": ["compact", "paper"]}
 KEPT_BYTES = 8 << 20
 """Once glibc has freed a block this large, it reuses smaller ones, where it would otherwise give
 each back to the system and fault its pages in again. That was a third of a prediction's time."""
@@ -88,6 +89,29 @@ def _train(args: argparse.Namespace) -> None:
     run_training(args)
 
 
+def _crop(args: argparse.Namespace) -> None:
+    from hopmix.app.crop_command import run
+
+    run(args)
+
+
+def _join(args: argparse.Namespace) -> None:
+    from hopmix.models import folder
+    from hopmix.training.assemble import join, load_hopper
+
+    _require_no_model(args)
+    model = join(load_hopper(args.forth), load_hopper(args.back), args.typed)
+    folder.save(args.out, model.card, model)
+    print(f"{args.out} holds the model")
+
+
+def _require_no_model(args: argparse.Namespace) -> None:
+    from hopmix.models import places
+
+    if (args.out / places.CARD_FILE).exists() and not args.overwrite:
+        raise InputError(f"{args.out} already holds a model: choose another --out, or --overwrite")
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     from hopmix.models import folder, places
     from hopmix.models.ganhopper import Hopper
@@ -117,12 +141,11 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _import(args: argparse.Namespace) -> None:
-    from hopmix.models import folder, places
+    from hopmix.models import folder
     from hopmix.models.card import Provenance
     from hopmix.models.cyclegan import import_cyclegan
 
-    if (args.out / places.CARD_FILE).exists() and not args.overwrite:
-        raise InputError(f"{args.out} already holds a model: choose another --out, or --overwrite")
+    _require_no_model(args)
     paths = [args.forth, *filter(None, [args.back])]
     model = import_cyclegan(paths, args.size, args.names, Provenance(command=args.typed))
     folder.save(args.out, model.card, model, half=False)
@@ -148,12 +171,10 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
     add, count, amount = parser.add_argument, _positive(int), _positive(float)
-    add("data", type=Path, metavar="DATA")
+    add("data", type=Path, metavar="PHOTOS" if method == "finder" else "DATA")
     add("--out", type=Path, required=True, metavar="DIR", help="a run found in it is resumed")
-    add("--preset", choices=["compact", "paper"], default="compact", help="default: compact")
     add("--minutes", type=amount, metavar="N", help="of training steps (default: 60)")
     add("--steps", type=count, metavar="N", help="a budget that repeats exactly")
-    add("--from", dest="start", metavar="MODEL", help="fine-tune this folder or shipped model")
     add("--recipe", type=Path, metavar="FILE", help="TOML that changes the preset")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="as weights.cycle=5")
     add("--keep", choices=["best", "last"], default="best", help="on held-out data (default: best)")
@@ -161,10 +182,24 @@ def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
     add("--save-seconds", type=amount, default=120, metavar="N", help="between checkpoints")
     add("--device", default="auto", help=DEVICE_HELP)
     add("--overwrite", action="store_true", help="replace the model or run in --out")
+    if method == "finder":
+        columns = "photo,left_x,left_y,right_x,right_y"
+        add("--points", type=Path, required=True, metavar="CSV", help=f"with the columns {columns}")
+        add(
+            "--negatives",
+            type=Path,
+            nargs="+",
+            default=[],
+            metavar="DIR",
+            help="folders of photos that hold no subject",
+        )
+        return
+    add("--preset", choices=PRESETS[method], help="default: compact, or what --from needs")
+    add("--from", dest="start", metavar="MODEL", help="fine-tune this folder or shipped model")
     if method == "ganhopper":
         add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
         add("--names", nargs=2, metavar=("A", "B"), help="of the domains")
-        add("--size", type=count, metavar="N", help="of the square crops (default: 128)")
+        add("--size", type=count, metavar="N", help="of the square crops (default: the preset's)")
         add("--hops", type=count, metavar="N", help="default: 4")
         add("--native", action="store_const", const=True, help="crop without ever resizing")
     else:
@@ -185,7 +220,8 @@ def _batch_flags(parser: argparse.ArgumentParser, command: str) -> None:
         add("--hops", metavar="N", help="1 to 32, or auto (default: the model's)")
         add("--to", metavar="DOMAIN", help="default: the model's second")
         add("--size", metavar="N", help="the short side to work at (default: the model's)")
-        add("--crop", metavar="X,Y,W,H", help="the part to work on")
+        add("--crop", metavar="PART", help="auto, none or X,Y,W,H (default: auto, with a finder)")
+        add("--subject", metavar="N", help="which of several, from 1")
         add("--output", choices=["working", "full"], help="full keeps the photo's own size")
         add("--format", choices=["last", "frames", "strip", "gif"], default="last")
         add("--encoding", choices=["png", "jpeg", "webp"])
@@ -244,10 +280,29 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in [
         ("ganhopper", "from two unpaired folders of images"),
         ("mixmatch", "from two paired sets, such as DATA/rgb-seg and DATA/rgb-depth"),
+        ("finder", "add a finder to the model in --out, from photos with two points a subject"),
     ]:
         method = methods.add_parser(name, help=summary, description=summary)
         method.set_defaults(run=_train)
         _training_flags(method, name)
+
+    crop = commands.add_parser("crop", help="cut a finder's subjects out of photos, to train on")
+    crop.set_defaults(run=_crop, at_once=2)
+    add = crop.add_argument
+    add("paths", type=Path, nargs="+", metavar="PHOTOS", help="files, and folders to any depth")
+    add("--model", required=True, help="a model folder, or a shipped model's name")
+    add("--out", type=Path, required=True, metavar="DIR", help="finished photos are skipped")
+    add("--size", type=_positive(int), metavar="N", help="of each square (default: the model's)")
+    add("--min-side", type=int, default=0, metavar="N", help="skip smaller ones, in photo pixels")
+    add("--device", default="auto", help=DEVICE_HELP)
+
+    join = commands.add_parser("join", help="make one model of two that were trained one way each")
+    join.set_defaults(run=_join)
+    add = join.add_argument
+    add("forth", type=Path, metavar="A_TO_B")
+    add("back", type=Path, metavar="B_TO_A")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--overwrite", action="store_true", help="replace the model in --out")
 
     evaluate = commands.add_parser("evaluate", help="score a model on a folder's test images")
     evaluate.set_defaults(run=_evaluate)
@@ -257,8 +312,8 @@ def _parser() -> argparse.ArgumentParser:
     add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
     add("--out", type=Path, metavar="DIR", help="for the report (default: runs/MODEL-SPLIT)")
     add("--split", choices=["test", "validation"], default="test", help="default: test")
-    add("--judge", default="microsoft/resnet-50", help="GANHopper: an ImageNet classifier")
-    add("--features", default="facebook/dinov2-small", help="GANHopper: a DINOv2 model")
+    add("--judge", default="google/vit-base-patch16-224", help="GANHopper: an ImageNet classifier")
+    add("--features", default="facebook/dinov2-base", help="GANHopper: a DINOv2 model")
     add(
         "--holes",
         type=Path,

@@ -44,7 +44,8 @@ class Translation(TypedDict, total=False):
     model: str | os.PathLike[str]
     to: str | None
     size: int | None
-    crop: Box | None
+    crop: Box | Literal["auto", "none"] | None
+    subject: int | None
     output: Literal["working", "full"]
     encoding: Encoding | None
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from fastapi import Request, Response
@@ -15,24 +15,29 @@ from fastapi.responses import JSONResponse
 from redis import RedisError
 
 from hopmix.app.answers import Answer, describe, resumed_at
+from hopmix.app.chains import ChainOrder, ChainRequest
 from hopmix.app.exchange import Exchange
 from hopmix.app.jobs import TICKET, Job, Order, new_id
-from hopmix.app.uploads import IN_MEMORY_BYTES, QUICK_PIXELS, Files, is_quick
+from hopmix.app.predictions import PredictionOrder, PredictionRequest
+from hopmix.app.search import Choice, SearchOrder
+from hopmix.app.uploads import IN_MEMORY_BYTES, QUICK_PIXELS, Files, is_quick, read_upload
 from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.worker import meters
-from hopmix.worker.protocol import Failure
+from hopmix.worker.protocol import Failure, Frame
 from hopmix.worker.store import Sender
 
 MAX_KEY = 255
 
 
+Decoded = TypeVar("Decoded")
+
+
 async def take_in(
     exchange: Exchange,
-    read: Callable[[Files, int], Order],
-    max_pixels: int,
+    prepare: Callable[[Files], Awaitable[Order]],
     optional: Sequence[str] = (),
 ) -> Response:
-    """`read` makes the order from the files, given a limit on their pixels."""
+    """`prepare` makes the order from the files."""
     request, trace, jobs = exchange.request, exchange.trace, exchange.jobs
     later = bool(re.search(r"\brespond-async\b", ",".join(request.headers.getlist("prefer")), re.I))
     key, after = request.headers.get("idempotency-key"), resumed_at(request)
@@ -45,37 +50,74 @@ async def take_in(
         with anyio.move_on_after(seconds := exchange.settings.deadline_seconds) as deadline:
             files = await upload.enter_async_context(exchange.uploads.receive(request, optional))
             began = time.monotonic()
-            job = Job(new_id(), await _decoded(exchange, read, files, max_pixels))
+            retry = await anyio.to_thread.run_sync(_digests, key, request, files) if key else None
+            # A repeat is answered before any work, which a full queue could refuse.
+            earlier = await jobs.store.retried(*retry) if retry else None
+            order = None if earlier else await prepare(files)
         if deadline.cancelled_caught:
             raise Failure(504, f"the upload was not received and read in {seconds} s: try again")
-        trace.observe(meters.DECODE, time.monotonic() - began)
-        retry = await anyio.to_thread.run_sync(_digests, key, request, files) if key else None
-        if not (detached := later or bool(key)):
-            exchange.cleanup.push_async_callback(_release, exchange, job.id)
-        sender = Sender(request=trace.id, route=trace.route, waiting=not later)
-        trace.job = await jobs.submit(job, sender, detached, retry)
-        if again := trace.job != job.id:  # the model may have changed since
-            ticket = TICKET.validate_json((await jobs.look(trace.job)).ticket)
-            job = await exchange.reopened(trace.job, ticket, job.order.file)
+        if order:
+            job = Job(new_id(), order)
+            if not (detached := later or bool(key)):
+                exchange.cleanup.push_async_callback(_release, exchange, job.id)
+            sender = Sender(request=trace.id, route=trace.route, waiting=not later)
+            found = await jobs.submit(job.id, order, sender, detached, retry)
+            earlier = found if found != job.id else None
+        if earlier:  # the model may have changed since
+            ticket = TICKET.validate_json((await jobs.look(earlier)).ticket)
+            job = await exchange.reopened(earlier, ticket, files["image"])
+        trace.job = job.id
         if job.order.rereads:
             exchange.cleanup.push_async_exit(upload.pop_all())
 
     if later:
         headers = {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
         return JSONResponse(describe(job.id, await jobs.look(job.id)), 202, headers)
-    if again:
+    if earlier:
         return await Answer(exchange, job, after=after).whole()
     return await Answer(exchange, job, trace.stopwatch(began)).whole()
 
 
+async def prepare_chain(exchange: Exchange, asked: ChainRequest, files: Files) -> ChainOrder:
+    file, choice = files["image"], None
+    decode = partial(_decoded, exchange, max_pixels=asked.max_pixels, quick=is_quick(file))
+    if asked.searches:
+        search = await decode(partial(asked.search, file, read=read_upload))
+        choice = await exchange.unless_gone(partial(_searched, exchange, search))
+    return await decode(partial(asked.order, file, read=read_upload, choice=choice))
+
+
+async def prepare_prediction(
+    exchange: Exchange, asked: PredictionRequest, files: Files
+) -> PredictionOrder:
+    return await _decoded(exchange, partial(asked.order, files), asked.max_pixels)
+
+
+async def _searched(exchange: Exchange, search: SearchOrder) -> Choice:
+    """A short job of its own, so that a photo with no subject is refused before a stream starts."""
+    job, jobs = new_id(), exchange.jobs
+    try:
+        await jobs.submit(
+            job, search, Sender(request=exchange.trace.id, route="find", waiting=True)
+        )
+        (answer,) = [each async for each in jobs.follow(job, search) if isinstance(each, Frame)]
+    finally:
+        await _release(exchange, job)
+    return search.choose(answer)
+
+
 async def _decoded(
-    exchange: Exchange, read: Callable[[Files, int], Order], files: Files, max_pixels: int
-) -> Order:
-    if exchange.trace.route == "translate" and is_quick(files["image"]):
+    exchange: Exchange, read: Callable[[int], Decoded], max_pixels: int, quick: bool = False
+) -> Decoded:
+    """`read` takes a limit on pixels. A `quick` file is first tried on the event loop."""
+    began, decoded = time.monotonic(), None
+    if quick:
         with suppress(TooManyPixels):
-            return read(files, min(QUICK_PIXELS, max_pixels))
-    decode = partial(exchange.uploads.decode, partial(read, files), max_pixels)
-    return await exchange.unless_gone(decode)
+            decoded = read(min(QUICK_PIXELS, max_pixels))
+    if decoded is None:
+        decoded = await exchange.unless_gone(partial(exchange.uploads.decode, read, max_pixels))
+    exchange.trace.observe(meters.DECODE, time.monotonic() - began)
+    return decoded
 
 
 async def _release(exchange: Exchange, job: str) -> None:

@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter
 
 from hopmix.app.chains import ChainOrder, ChainTicket
 from hopmix.app.predictions import PredictionOrder, PredictionTicket
+from hopmix.app.search import SearchOrder
 from hopmix.app.settings import Settings
 from hopmix.models.card import Card
 from hopmix.worker.protocol import Done, Failure, Frame
@@ -66,15 +67,20 @@ class Jobs:
             raise Failure(*QUEUE_FULL)
 
     async def submit(
-        self, job: Job, sender: Sender, detached: bool, retry: tuple[str, str] | None
+        self,
+        job: str,
+        order: Order | SearchOrder,
+        sender: Sender,
+        detached: bool = False,
+        retry: tuple[str, str] | None = None,
     ) -> str:
         """Its id, or the one that `retry` stands for. A detached job outlives its caller."""
-        settings, file, ticket = self.settings, job.order.file, job.order.ticket
+        settings, file, ticket = self.settings, order.file, order.ticket
         kept = file.seek(0, io.SEEK_END) if detached and ticket.needs_upload else 0
         submission = Submission(
-            id=job.id,
+            id=job,
             task=ticket.task,
-            inputs=job.order.inputs,
+            inputs=order.inputs,
             ticket=ticket.model_dump_json(),
             upload_bytes=kept,
             frame_bytes=ticket.frame_bytes,
@@ -108,14 +114,16 @@ class Jobs:
             start += len(part)
             yield part
 
-    async def follow(self, job: Job, after: int = 0) -> AsyncIterator[Frame | Done | None]:
+    async def follow(
+        self, job: str, order: Order | SearchOrder, after: int = 0
+    ) -> AsyncIterator[Frame | Done | None]:
         """The frames after that hop and then Done, with None for each second of waiting.
 
         It raises the Failure that means they will never come.
         """
-        count, attended = 1 + READ_BYTES // job.order.ticket.frame_bytes, time.monotonic()
+        count, attended = 1 + READ_BYTES // order.ticket.frame_bytes, time.monotonic()
         while time.monotonic() < self.closing_at:
-            results = await self.store.read(job.id, after, count, POLL_MS)
+            results = await self.store.read(job, after, count, POLL_MS)
             for result in results:
                 if isinstance(result, Failure):
                     raise result
@@ -125,7 +133,7 @@ class Jobs:
                 after, attended = result.hop, time.monotonic()
             if results:
                 continue
-            if not await self.store.look(job.id):
+            if not await self.store.look(job):
                 raise Failure(410, "the job was deleted, has expired or was lost: send it again")
             if await self.store.has_workers():
                 attended = time.monotonic()

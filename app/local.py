@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hopmix.app.chains import ChainOptions, ChainOrder, ChainRequest
 from hopmix.app.predictions import PredictionOptions, PredictionOrder, PredictionRequest
 from hopmix.app.results import Frame, Prediction
+from hopmix.app.search import SearchOrder
 from hopmix.app.settings import Settings
 from hopmix.models import places
 from hopmix.models.card import Card, HopperCard, MixMatchCard
@@ -55,12 +56,13 @@ class Local:
 
     async def frames(self, image: bytes, options: ChainOptions) -> AsyncGenerator[Frame]:
         order, step = await self._chain(image, options)
+        found = order.ticket.choice.subjects if order.ticket.choice else ()
         async with aclosing(self._run(order, step)) as frames:
             async for frame in frames:
                 draw = partial(order.picture, frame)
                 picture = await self._off_loop(draw) if order.ticket.full else draw()
                 reading = frame.hybridness and round(frame.hybridness, 3)
-                yield Frame(frame.hop, reading, order.ticket.encoding, picture)
+                yield Frame(frame.hop, reading, order.ticket.encoding, picture, found)
 
     async def picture(self, image: bytes, options: ChainOptions) -> bytes:
         order, step = await self._chain(image, options)
@@ -85,14 +87,20 @@ class Local:
     async def _chain(self, image: bytes, options: ChainOptions) -> tuple[ChainOrder, Step]:
         card, step = await self._model(options.model, HopperCard)
         asked = ChainRequest.check(card, options, self.settings)
-        return await self._off_loop(partial(asked.order, io.BytesIO(image), asked.max_pixels)), step
+        file, choice = io.BytesIO(image), None
+        if asked.searches:
+            search = await self._off_loop(partial(asked.search, file, asked.max_pixels))
+            (answer,) = [frame async for frame in self._run(search, step)]
+            choice = search.choose(answer)
+        order = partial(asked.order, file, asked.max_pixels, choice=choice)
+        return await self._off_loop(order), step
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         async with self.codecs:
             return await asyncio.to_thread(work)
 
     async def _run(
-        self, order: ChainOrder | PredictionOrder, step: Step
+        self, order: ChainOrder | SearchOrder | PredictionOrder, step: Step
     ) -> AsyncGenerator[protocol.Frame]:
         def deliver(result: protocol.Frame | Failure) -> bool:
             with suppress(RuntimeError):  # the caller's loop has closed

@@ -18,6 +18,7 @@ import numpy as np
 from hopmix.app.chains import ChainOptions
 from hopmix.app.predictions import PredictionOptions
 from hopmix.app.results import Frame, HopmixError, Prediction
+from hopmix.app.search import Found
 from hopmix.models.card import CARD, Card, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.worker.protocol import CardT, pick_card
@@ -94,6 +95,7 @@ class Remote:
         patience, key, hop = _Patience(self.patience), uuid.uuid4().hex, 0
         asked: dict[str, Any] = {"content": image, "params": _query(options, format="ndjson")}
         digest: str | None = None
+        found: tuple[Found, ...] = ()
         try:
             while True:
                 try:
@@ -105,10 +107,13 @@ class Remote:
                                         "the model changed meanwhile: call again", 503
                                     )
                                 digest = event["digest"]
+                                found = tuple(map(Found.model_validate, event.get("subjects", ())))
                             elif event["event"] == "frame" and event["hop"] > hop:
                                 hop, patience.since = event["hop"], None
                                 data, encoding = base64.b64decode(event["image"]), options.encoding
-                                yield Frame(hop, event["hybridness"], encoding or "png", data)
+                                yield Frame(
+                                    hop, event["hybridness"], encoding or "png", data, found
+                                )
                             elif event["event"] == "error":
                                 self._delete(key)
                                 key = uuid.uuid4().hex  # the old one may replay this error

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from hopmix.app.render import map_image
+from hopmix.app.search import Found
 from hopmix.models.colours import with_legend
 from hopmix.models.images import Encoding, encode
 from hopmix.models.modalities import Categorical, Modality
@@ -32,6 +33,8 @@ class Frame:
     """From 0 at the source domain to 1 at the target, if the model can tell."""
     encoding: Encoding = field(repr=False)
     _content: bytes | Image.Image = field(repr=False)
+    subjects: tuple[Found, ...] = field(default=(), repr=False)
+    """With `crop="auto"`: all that were found in the photo, the most prominent first."""
 
     @cached_property
     def image(self) -> Image.Image:

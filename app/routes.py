@@ -1,5 +1,6 @@
 """The routes that make jobs, and those that read them."""
 
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Annotated, Any, Literal
 
@@ -11,10 +12,10 @@ from hopmix.app.answers import Answer, describe, resumed_at
 from hopmix.app.chains import ChainOptions, ChainRequest
 from hopmix.app.errors import PROBLEMS, Problem
 from hopmix.app.exchange import Exchange, ExchangeDep
-from hopmix.app.intake import take_in, upload_schema
+from hopmix.app.intake import prepare_chain, prepare_prediction, take_in, upload_schema
 from hopmix.app.jobs import TICKET, Job
 from hopmix.app.predictions import PredictionOptions, PredictionRequest
-from hopmix.app.uploads import IN_MEMORY_BYTES, read_upload
+from hopmix.app.uploads import IN_MEMORY_BYTES
 from hopmix.models.card import MAX_HOPS, HopperCard, MixMatchCard
 from hopmix.models.decoding import PHOTO_NAMES
 from hopmix.worker.protocol import Failure, Frame
@@ -59,11 +60,7 @@ async def translate(options: Annotated[ChainOptions, Query()], exchange: Exchang
         options = options.model_copy(update=chosen)
     card = await exchange.card(options.model, HopperCard)
     asked = ChainRequest.check(card, options, exchange.settings)
-    return await take_in(
-        exchange,
-        lambda files, limit: asked.order(files["image"], limit, read_upload),
-        asked.max_pixels,
-    )
+    return await take_in(exchange, partial(prepare_chain, exchange, asked))
 
 
 @router.post(
@@ -83,7 +80,7 @@ async def zero_pair(
     """Translate between two of a model's modalities. The answer has the upload's size."""
     card = await exchange.card(options.model, MixMatchCard)
     asked = PredictionRequest.check(card, source, target, options, exchange.settings)
-    return await take_in(exchange, asked.order, asked.max_pixels, asked.fusable)
+    return await take_in(exchange, partial(prepare_prediction, exchange, asked), asked.fusable)
 
 
 @router.get("/jobs/{job}", response_model=Status, response_model_exclude_unset=True)

@@ -1,8 +1,10 @@
 """`hopmix train`: from its flags to a recipe, a trainer and a run."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,75 +13,107 @@ from hopmix.models import folder, places
 from hopmix.models.card import Provenance
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import Hopper
-from hopmix.models.mixmatch import MixMatch
-from hopmix.training import ranks
+from hopmix.training import assemble, checkpoint, ranks
+from hopmix.training.checkpoint import START_AGAIN, Stored
 from hopmix.training.data import domain_folders
+from hopmix.training.finder import FinderRecipe, FinderTrainer
 from hopmix.training.ganhopper import HopperTrainer
 from hopmix.training.hopper_recipe import HopperRecipe
-from hopmix.training.inherit import inherited_settings
+from hopmix.training.inherit import Start, inherited_settings
 from hopmix.training.loop import Run, train
 from hopmix.training.mixmatch import MixMatchTrainer
-from hopmix.training.recipe import load_recipe
+from hopmix.training.morph import MorphTrainer
+from hopmix.training.morph_recipe import MorphRecipe
+from hopmix.training.recipe import Base, load_recipe
 from hopmix.training.routes import MixMatchRecipe
 from hopmix.training.trainer import Trainer
 
+Prepare = Callable[[torch.device], Trainer]
+
 
 def run_training(args: Namespace) -> None:
-    start = folder.load(places.locate(args.start)) if args.start else None
-    if start and start.card.kind != args.method:
-        raise InputError(f"--from {args.start} is a {start.card.kind} model, not {args.method}")
+    out = args.out / places.FINDER_RUN if args.method == "finder" else args.out
+    stored = None if args.overwrite else checkpoint.stored_in(out)
+    if stored and stored.method != args.method:
+        raise InputError(f"the run in {out} trains a {stored.method} model: {START_AGAIN}")
+    start = _start(args, stored)
+    preset = _preset(args, stored, start)
+    prepare = {"ganhopper": _hopper, "mixmatch": _mixmatch, "finder": _finder}[args.method]
+    terms = start.model.card.training.terms if start and start.model else ""
     run = Run(
-        out=args.out,
+        out=out,
         minutes=args.minutes,
         steps=args.steps,
         reviews=args.reviews,
         keep=args.keep,
         save_seconds=args.save_seconds,
         overwrite=args.overwrite,
+        preset=preset,
+        start=start.digest if start else None,
         provenance=Provenance(
             data=args.data.resolve().name,
-            terms=start.card.training.terms if start else "",  # they bind its descendants too
+            terms=terms or (stored.terms if stored else ""),  # they bind its descendants too
             command=args.typed,
         ),
     )
+    trainer = prepare(args, out, stored.recipe if stored else str(preset), start)
     with ranks.joined(args.device) as device:
         try:
-            train((_hopper if args.method == "ganhopper" else _mixmatch)(args, start, device), run)
+            train(partial(trainer, device), run)
         except torch.OutOfMemoryError as error:
             raise InputError(f"{device} ran out of memory: lower batch or size") from error
+        inherited = start.model if start and isinstance(start.model, Hopper) else None
+        if args.method != "mixmatch" and not ranks.rank():
+            assemble.attach_finder(args.out, inherited)
 
 
-def _hopper(
-    args: Namespace, start: folder.Model | None, device: torch.device
-) -> Callable[[], Trainer]:
-    assert not isinstance(start, MixMatch)
+def _start(args: Namespace, stored: Stored | None) -> Start[Any] | None:
+    if not (name := vars(args).get("start")):
+        return None
+    model = folder.load(path := places.locate(name))
+    if model.card.kind != args.method:
+        raise InputError(f"--from {name} is a {model.card.kind} model, not {args.method}")
+    began = stored.start(name) if stored and path.parent == places.SHIPPED else None
+    if began and began != model.card.digest:  # an upgrade has replaced it since
+        return Start(began, None)
+    return Start(model.card.digest, model)
+
+
+def _preset(args: Namespace, stored: Stored | None, start: Start[Any] | None) -> str | None:
+    """The name of a file in recipes/. A run that was saved without one has None."""
+    asked = f"{args.method}-{args.preset}" if vars(args).get("preset") else None
+    if stored:
+        if asked and stored.position.preset not in (None, asked):
+            raise InputError(f"the run in {args.out} has another preset: {START_AGAIN}")
+        return stored.position.preset
+    if args.method == "finder":
+        return "finder"
+    morph = start and isinstance(start.model, Hopper) and start.model.card.generator.type == "morph"
+    return asked or f"{args.method}-{'morph' if morph else 'compact'}"
+
+
+def _defaults(start: Start[Any] | None) -> dict[str, Any]:
+    return inherited_settings(start.model.card) if start and start.model else {}
+
+
+def _hopper(args: Namespace, out: Path, base: Base, start: Start[Any] | None) -> Prepare:
     folders = (args.data, args.other) if args.other else domain_folders(args.data, "train")
-    if any(args.out.resolve().is_relative_to(path.resolve()) for path in folders):
-        raise InputError(
-            f"{args.out} lies among the images, so its samples would join them: move it"
-        )
-    defaults = inherited_settings(start.card) if start else {}
+    _require_outside(out, folders)
+    defaults = _defaults(start)
     if args.other and len(set(names := [path.resolve().name for path in folders])) == 2:
         defaults["names"] = names
     options = given_flags(args, "names", "size", "hops", "native")
-    recipe = load_recipe(
-        HopperRecipe, f"ganhopper-{args.preset}", args.recipe, args.set, options, defaults
-    )
-    return partial(HopperTrainer, recipe, folders, device, args.out, start)
+    changes = args.recipe, args.set, options, defaults
+    if base == "ganhopper-morph" or (isinstance(base, dict) and "transformer" in base):
+        morph = load_recipe(MorphRecipe, base, *changes)
+        return lambda device: MorphTrainer(morph, folders, device, out, start)
+    recipe = load_recipe(HopperRecipe, base, *changes)
+    return lambda device: HopperTrainer(recipe, folders, device, out, start)
 
 
-def _mixmatch(
-    args: Namespace, start: folder.Model | None, device: torch.device
-) -> Callable[[], Trainer]:
-    assert not isinstance(start, Hopper)
-    defaults = inherited_settings(start.card) if start else {}
+def _mixmatch(args: Namespace, out: Path, base: Base, start: Start[Any] | None) -> Prepare:
     load = partial(
-        load_recipe,
-        MixMatchRecipe,
-        f"mixmatch-{args.preset}",
-        args.recipe,
-        args.set,
-        defaults=defaults,
+        load_recipe, MixMatchRecipe, base, args.recipe, args.set, defaults=_defaults(start)
     )
     by_type = {
         "metric": given_flags(args, "units_per_meter"),
@@ -90,4 +124,17 @@ def _mixmatch(
         for name, modality in load().modalities.items()
     }
     recipe = load(given_flags(args, "fov") | {"modalities": modalities})
-    return partial(MixMatchTrainer, recipe, args.data, device, args.out, start)
+    return lambda device: MixMatchTrainer(recipe, args.data, device, out, start)
+
+
+def _finder(args: Namespace, out: Path, base: Base, _: object) -> Prepare:
+    if (args.out / places.CARD_FILE).exists():
+        assemble.load_hopper(args.out)  # so that a wrong folder is refused before the work
+    _require_outside(out, args.negatives)
+    recipe = load_recipe(FinderRecipe, base, args.recipe, args.set)
+    return lambda device: FinderTrainer(recipe, args.data, args.points, args.negatives, device, out)
+
+
+def _require_outside(out: Path, folders: Iterable[Path]) -> None:
+    if any(out.resolve().is_relative_to(path.resolve()) for path in folders):
+        raise InputError(f"{out} lies among the images, so its samples would join them: move it")

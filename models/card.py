@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -21,6 +22,11 @@ MIN_SIZE = 32
 MIN_FOV, MAX_FOV = 10, 150
 MAX_SPREAD = 4
 """A mix and match model works at no more than this many times its trained width or height."""
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Point = tuple[Share, Share]
+"""Across and down, as shares of a square's side."""
 
 
 class Provenance(Schema):
@@ -64,7 +70,18 @@ class UNetSpec(Schema):
     """The largest share of the way to black or white that one hop may move a pixel."""
 
 
-GeneratorSpec = Annotated[ResNetSpec | UNetSpec, Field(discriminator="type")]
+class MorphSpec(Schema):
+    """A generator that draws the finished picture at every hop, and moves part of the way to it."""
+
+    type: Literal["morph"] = "morph"
+    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    """Channels at full size and at each of five halvings."""
+    blocks: int = Field(ge=0, le=256)
+    margin: int = Field(ge=0)
+    """The width in pixels of the border over which a change fades to nothing."""
+
+
+GeneratorSpec = Annotated[ResNetSpec | UNetSpec | MorphSpec, Field(discriminator="type")]
 
 
 class PatchSpec(Schema):
@@ -74,6 +91,34 @@ class PatchSpec(Schema):
     halvings: int = Field(ge=1, le=4)
 
 
+def _apart(points: tuple[Point, Point]) -> tuple[Point, Point]:
+    if math.dist(*points) < 0.02:
+        raise ValueError("the two points must be at least 0.02 of the side apart")
+    return points
+
+
+Landmarks = Annotated[tuple[Point, Point], AfterValidator(_apart)]
+"""Where a subject's two points lie in the square that a generator sees."""
+
+
+class FinderSpec(Schema):
+    """The network that finds a model's subjects in a whole photo, and how they are framed."""
+
+    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    """Channels of its three ResNet stages, and of its head."""
+    landmarks: Landmarks
+    threshold: float = Field(gt=0, lt=1)
+    """The least score that counts as a subject."""
+    training: Provenance = Provenance()
+
+
+class FinderCard(BaseCard):
+    """A finder on its own, as its training run leaves it. It is served as part of a model."""
+
+    kind: Literal["finder"] = "finder"
+    finder: FinderSpec
+
+
 class HopperCard(BaseCard):
     kind: Literal["ganhopper"] = "ganhopper"
     domains: tuple[str, str]
@@ -81,6 +126,9 @@ class HopperCard(BaseCard):
     hops: int = Field(ge=1, le=MAX_HOPS)
     generator: GeneratorSpec
     hybrid: PatchSpec | None = None
+    hybrid_per_direction: bool = False
+    """Whether each generator has its own hybrid discriminator, which reads 1 at its target."""
+    finder: FinderSpec | None = None
     reversible: bool = True
     """False for a model that only moves toward its second domain."""
     native: bool = False
@@ -175,4 +223,7 @@ class MixMatchCard(BaseCard):
 
 
 Card = Annotated[HopperCard | MixMatchCard, Field(discriminator="kind")]
+"""Of a model that can be served."""
 CARD: TypeAdapter[Card] = TypeAdapter(Card)
+AnyCard = Annotated[HopperCard | MixMatchCard | FinderCard, Field(discriminator="kind")]
+ANY_CARD: TypeAdapter[AnyCard] = TypeAdapter(AnyCard)

@@ -1,8 +1,10 @@
 """Carrying a change that was made at the working size back onto the full-size photo."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFilter
+from PIL import Image, ImageChops, ImageFilter
 
 from hopmix.models.images import Box
 
@@ -21,8 +23,18 @@ def carry_back(photo: Image.Image, box: Box, before: Image.Image, after: Image.I
     Where the model kept the shapes, the change is added to the photo's own pixels. Where it drew
     new ones, the frame alone is enlarged, since the old detail would show through as a ghost.
     """
+    enlarge_into(photo, box, before, Image.composite(after, before, _feather(before, photo, box)))
+
+
+def enlarge_into(
+    photo: Image.Image,
+    box: Box,
+    before: Image.Image,
+    after: Image.Image,
+    grain: Callable[[NDArray[np.int16]], Image.Image] | None = None,
+) -> None:
+    """`carry_back` with no fading. `grain` masks more of the photo's fine detail to keep."""
     x, y, width, height = box
-    after = Image.composite(after, before, _feather(before, photo, box))
     kept = _kept(before, after)
     rows = max(1, BAND_PIXELS // width)
     for top in range(0, height, rows):
@@ -33,8 +45,9 @@ def carry_back(photo: Image.Image, box: Box, before: Image.Image, after: Image.I
             for image in (before, after, kept)
         )
         place = x, y + top, x + width, y + bottom
-        sharp = np.asarray(photo.crop(place), np.int16) + np.asarray(new) - np.asarray(old)
-        photo.paste(Image.composite(_image(sharp), new, mask), place)
+        detail = np.asarray(photo.crop(place), np.int16) - np.asarray(old)
+        mask = ImageChops.lighter(mask, grain(detail)) if grain else mask
+        photo.paste(Image.composite(_image(detail + np.asarray(new)), new, mask), place)
 
 
 def _kept(before: Image.Image, after: Image.Image) -> Image.Image:

@@ -4,22 +4,27 @@ The card is written last and in one step, so a reader finds a whole model or non
 """
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors.torch
 import torch
 from torch import nn
 
-from hopmix.models.card import Card, HopperCard
+from hopmix.models.card import AnyCard, FinderCard, FinderSpec, HopperCard
 from hopmix.models.errors import InputError
+from hopmix.models.finder import Finder
 from hopmix.models.ganhopper import Hopper
 from hopmix.models.mixmatch import MixMatch
-from hopmix.models.places import read_card, replacing, write_card
+from hopmix.models.places import read_any_card, read_card, replacing, write_card
 
 Model = Hopper | MixMatch
+NetworkT = TypeVar("NetworkT", bound=nn.Module)
 
 
-def save(folder: Path, card: Card, network: nn.Module, half: bool = True) -> None:
+def save(folder: Path, card: AnyCard, network: nn.Module, half: bool = True) -> None:
     """Write `network`, in fp16 if `half`, in place of any model that `folder` holds."""
     weights = safetensors.torch.save(
         {
@@ -42,6 +47,20 @@ def save(folder: Path, card: Card, network: nn.Module, half: bool = True) -> Non
 def load(folder: Path) -> Model:
     """The model in `folder`, in fp32 on the CPU and ready for inference."""
     card = read_card(folder)
+    if isinstance(card, HopperCard):
+        return _with_weights(folder, card, partial(Hopper, card))
+    return _with_weights(folder, card, partial(MixMatch, card))
+
+
+def load_finder(folder: Path) -> tuple[FinderSpec, Finder]:
+    """The finder that a training run has left in `folder`."""
+    if not isinstance(card := read_any_card(folder), FinderCard):
+        raise InputError(f"{folder} holds a {card.kind} model, not a finder")
+    spec = card.finder.model_copy(update={"training": card.training})
+    return spec, _with_weights(folder, card, partial(Finder, spec.widths))
+
+
+def _with_weights(folder: Path, card: AnyCard, build: Callable[[], NetworkT]) -> NetworkT:
     path = _weights_file(folder, card)
     try:
         weights = path.read_bytes()
@@ -51,7 +70,7 @@ def load(folder: Path) -> Model:
         raise InputError(f"{path} is damaged or incomplete: copy the model folder again")
     try:
         with torch.device("meta"):  # nothing is allocated on the word of a card alone
-            model = Hopper(card) if isinstance(card, HopperCard) else MixMatch(card)
+            model = build()
         model.load_state_dict(safetensors.torch.load(weights), assign=True)
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} does not fit the architecture in its card") from error
@@ -62,5 +81,5 @@ def _digest(weights: bytes) -> str:
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
-def _weights_file(folder: Path, card: Card) -> Path:
+def _weights_file(folder: Path, card: AnyCard) -> Path:
     return folder / f"weights-{card.digest}.safetensors"

@@ -1,11 +1,15 @@
 """GANHopper's networks. Images are N×3×H×W in [-1, 1], with sides divisible by 16."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.card import HopperCard, PatchSpec, ResNetSpec, UNetSpec
+from hopmix.models.card import GeneratorSpec, HopperCard, MorphSpec, PatchSpec, ResNetSpec, UNetSpec
+from hopmix.models.finder import Finder
 
 SLOPE = 0.2
 
@@ -56,6 +60,20 @@ class ResNetGenerator(nn.Sequential):
                 _randomise(conv.weight, 0.02)
 
 
+def _conv(a: int, b: int, kernel: int = 3, stride: int = 1, gain: float = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(a, b, kernel, stride, (kernel - 1) // 2)
+    _randomise(layer.weight, gain / (a * kernel**2) ** 0.5)
+    return layer
+
+
+def _activation() -> nn.Module:
+    return nn.LeakyReLU(SLOPE)
+
+
+def _block(w: int) -> Residual:
+    return Residual(nn.GroupNorm(1, w), _conv(w, w), _activation(), _conv(w, w, gain=0.3))
+
+
 class UNetGenerator(nn.Module):
     """A small U-Net that pushes each value of its input part of the way to -1 or to 1.
 
@@ -66,17 +84,7 @@ class UNetGenerator(nn.Module):
     def __init__(self, spec: UNetSpec) -> None:
         super().__init__()
 
-        def conv(a: int, b: int, kernel: int = 3, stride: int = 1, gain: float = 1) -> nn.Conv2d:
-            layer = nn.Conv2d(a, b, kernel, stride, (kernel - 1) // 2)
-            _randomise(layer.weight, gain / (a * kernel**2) ** 0.5)
-            return layer
-
-        def act() -> nn.Module:
-            return nn.LeakyReLU(SLOPE)
-
-        def block(w: int) -> Residual:
-            return Residual(nn.GroupNorm(1, w), conv(w, w), act(), conv(w, w, gain=0.3))
-
+        conv, act, block = _conv, _activation, _block
         w0, w1, w2, w3, w4 = spec.widths
         self.reach = spec.reach
         self.down = nn.ModuleList(
@@ -119,6 +127,75 @@ class UNetGenerator(nn.Module):
         return self.decode(image, self.encode(image))
 
 
+class MorphGenerator(nn.Module):
+    """A U-Net that draws a chain's *destination*, and moves its input a share of the way there.
+
+    It reads that share, its *pace*, from the input, so it is the same function at every hop.
+    Sides must be divisible by 32.
+    """
+
+    FINE_SKIP = 0.3
+    """Weakens the two finest skip connections, through which it could copy its input."""
+
+    def __init__(self, spec: MorphSpec) -> None:
+        super().__init__()
+        conv, act, block = _conv, _activation, _block
+        w0, w1, w2, w3, w4, w5 = spec.widths
+        self.margin = spec.margin
+        self.detail = conv(3, w0)
+        self.down = nn.ModuleList(
+            [
+                nn.Sequential(conv(3, w1, 4, 2, gain=2), act()),
+                nn.Sequential(conv(w1, w2, 3, 2, gain=1.4), act()),
+                nn.Sequential(conv(w2, w3, 3, 2, gain=1.4), block(w3)),
+                nn.Sequential(conv(w3, w4, 3, 2), block(w4)),
+                nn.Sequential(conv(w4, w5, 3, 2), *(block(w5) for _ in range(spec.blocks))),
+            ]
+        )
+        self.narrow = nn.ModuleList(conv(a, b, 1) for a, b in pairwise(spec.widths[::-1]))
+        self.doubling = nn.ModuleList(nn.Upsample(None, 2, "bilinear") for _ in self.narrow)
+        self.up = nn.ModuleList(
+            [
+                nn.Sequential(nn.GroupNorm(1, w4), conv(w4, w4, gain=1.4), act()),
+                block(w3),
+                nn.Sequential(nn.GroupNorm(1, w2), conv(w2, w2, gain=1.4), act()),
+                nn.Sequential(nn.GroupNorm(1, w1), conv(w1, w1, gain=1.4), act()),
+                nn.Sequential(act(), conv(w0, 4, gain=0.1)),
+            ]
+        )
+        self.pace = nn.Sequential(nn.GroupNorm(1, w5), conv(w5, w2, 1), act(), conv(w2, 1, 1))
+
+    def aim(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """The destination and the N×1×1×1 pace. Neither is yet clamped to its range."""
+        levels, x = [self.detail(image)], image
+        for stage in self.down:
+            x = stage(x)
+            levels.append(x)
+        pace = self.pace(x).float().mean((2, 3), keepdim=True)
+        for index, skip in enumerate(levels[-2::-1]):
+            wider = self.doubling[index](self.narrow[index](x))
+            x = self.up[index](wider.add(skip, alpha=self.FINE_SKIP) if index > 2 else wider + skip)
+        drawn, erased = x.float().split([3, 1], 1)
+        colours = F.interpolate(F.avg_pool2d(image, 16), scale_factor=16.0, mode="bilinear")
+        change = drawn - erased.sigmoid() * (image - colours)
+        return image + self._fade(image) * change, pace
+
+    def _fade(self, image: Tensor) -> Tensor:
+        """H×W: 0 at the border and 1 inside the margin, so that a frame fits back in its photo."""
+
+        def ramp(length: int) -> Tensor:
+            places = torch.arange(length, device=image.device).float()
+            return ((torch.minimum(places, length - 1 - places) + 1) / (self.margin + 1)).clamp(
+                0, 1
+            )
+
+        return ramp(image.size(2))[:, None] * ramp(image.size(3))
+
+    def forward(self, image: Tensor) -> Tensor:
+        destination, pace = self.aim(image)
+        return image + pace.clamp(0, 1) * (destination.clamp(-1, 1) - image)
+
+
 class PatchDiscriminator(nn.Sequential):
     """One unbounded score a patch: N×1×H/s×W/s, where s is 2 to the power of `halvings`."""
 
@@ -142,14 +219,14 @@ class PatchDiscriminator(nn.Sequential):
                 _randomise(conv.weight, 0.02)
 
 
-def hybridness(scores: Tensor, target: int) -> Tensor:
-    """The hybrid discriminator's reading of each image: 0 at the source domain, 1 at `target`."""
-    toward_b = scores.float().mean((1, 2, 3)).clamp(0, 1)
-    return toward_b if target else 1 - toward_b
-
-
-def _generator(spec: ResNetSpec | UNetSpec) -> nn.Module:
-    return ResNetGenerator(spec) if isinstance(spec, ResNetSpec) else UNetGenerator(spec)
+def _generator(spec: GeneratorSpec) -> nn.Module:
+    match spec:
+        case ResNetSpec():
+            return ResNetGenerator(spec)
+        case UNetSpec():
+            return UNetGenerator(spec)
+        case MorphSpec():
+            return MorphGenerator(spec)
 
 
 class Hopper(nn.Module):
@@ -158,11 +235,21 @@ class Hopper(nn.Module):
     def __init__(self, card: HopperCard) -> None:
         super().__init__()
         self.card = card
-        self.generators = nn.ModuleList(
-            _generator(card.generator) if domain in card.targets else nn.Module()
-            for domain in (0, 1)
-        )
-        self.hybrid = PatchDiscriminator(card.hybrid) if card.hybrid else None
+        self.generators = self._for_each_target(partial(_generator, card.generator))
+        self.hybrid: nn.Module | None = None
+        if card.hybrid:
+            build = partial(PatchDiscriminator, card.hybrid)
+            self.hybrid = self._for_each_target(build) if card.hybrid_per_direction else build()
+        self.finder = Finder(card.finder.widths) if card.finder else None
+
+    def _for_each_target(self, build: Callable[[], nn.Module]) -> nn.ModuleList:
+        return nn.ModuleList(build() if d in self.card.targets else nn.Module() for d in (0, 1))
+
+    def hybridness(self, target: int) -> "Hybridness | None":
+        """What reads images' progress toward domain `target`, if the model can tell."""
+        if isinstance(self.hybrid, nn.ModuleList):
+            return Hybridness(self.hybrid[target], rising=True)
+        return Hybridness(self.hybrid, rising=target == 1) if self.hybrid else None
 
     def chain(self, images: Tensor, target: int, hops: int) -> list[Tensor]:
         """`images`, then their frame after each hop toward domain `target`."""
@@ -172,13 +259,28 @@ class Hopper(nn.Module):
         return frames
 
 
+class Hybridness(nn.Module):
+    """A hybrid discriminator's reading of each image: 0 at the source domain, 1 at the target.
+
+    `rising` says that its scores grow toward the target.
+    """
+
+    def __init__(self, discriminator: nn.Module, rising: bool) -> None:
+        super().__init__()
+        self.discriminator, self.rising = discriminator, rising
+
+    def forward(self, images: Tensor) -> Tensor:
+        score: Tensor = self.discriminator(images).float().mean((1, 2, 3)).clamp(0, 1)
+        return score if self.rising else 1 - score
+
+
 class Hop(nn.Module):
     """One hop toward `target`: its frames and, if the model can tell, their hybridness."""
 
     def __init__(self, model: Hopper, target: int) -> None:
         super().__init__()
-        self.generator, self.hybrid, self.target = model.generators[target], model.hybrid, target
+        self.generator, self.hybridness = model.generators[target], model.hybridness(target)
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         after = self.generator(image)
-        return (after, hybridness(self.hybrid(after), self.target)) if self.hybrid else (after,)
+        return (after, self.hybridness(after)) if self.hybridness else (after,)

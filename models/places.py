@@ -8,11 +8,13 @@ from typing import BinaryIO
 
 from pydantic import ValidationError
 
-from hopmix.models.card import CARD, Card
+from hopmix.models.card import ANY_CARD, AnyCard, Card, FinderCard
 from hopmix.models.errors import InputError
 from hopmix.models.schema import explain
 
 CARD_FILE = "model.json"
+FINDER_RUN = "finder"
+"""The subfolder of a model in which its finder is trained."""
 SHIPPED = Path(__file__).parent / "pretrained"
 
 
@@ -33,15 +35,21 @@ def locate(model: str) -> Path:
     return shipped if shipped.is_dir() and not Path(model, CARD_FILE).exists() else Path(model)
 
 
-def write_card(folder: Path, card: Card) -> None:
+def write_card(folder: Path, card: AnyCard) -> None:
     with replacing(folder / CARD_FILE) as file:
         file.write(card.model_dump_json(indent=2).encode() + b"\n")
 
 
 def read_card(folder: Path) -> Card:
+    if isinstance(card := read_any_card(folder), FinderCard):
+        raise InputError(f"{folder} holds only a finder: give the model that it belongs to")
+    return card
+
+
+def read_any_card(folder: Path) -> AnyCard:
     path = folder / CARD_FILE
     try:
-        return CARD.validate_json(path.read_text("utf-8-sig"))
+        return ANY_CARD.validate_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeError) as error:
         raise InputError(f"{folder} is not a model folder: {error}") from error
     except ValidationError as error:

@@ -6,7 +6,7 @@ import transformers
 
 from hopmix.app.cli import main
 from hopmix.models import folder
-from hopmix.models.ganhopper import Hopper, PatchDiscriminator, hybridness
+from hopmix.models.ganhopper import Hopper, PatchDiscriminator
 from hopmix.training.critics import Pool
 from hopmix.training.data import domain_folders
 from hopmix.training.domains import Framing, load_domains
@@ -60,7 +60,7 @@ def test_a_short_run_moves_hybridness_and_colour_toward_the_target(domains, trai
     framing = Framing(32, native=False)
     photos = load_domains(domain_folders(domains, "test"), framing, Shelf())[1 - target].photos
     chain = model.chain(framing.fixed_views(photos), target, 4)
-    readings = [hybridness(model.hybrid(frame), target).mean().item() for frame in chain]
+    readings = [model.hybridness(target)(frame).mean().item() for frame in chain]
     assert readings == sorted(readings)
     assert readings[0] < 0.3 < 0.6 < readings[-1]
     blueness = [(frame[:, 2] - frame[:, 0]).mean().item() for frame in chain]

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,19 @@ from typing import Any
 import torch
 
 from hopmix.models.errors import InputError
-from hopmix.models.places import replacing
+from hopmix.models.places import read_any_card, replacing
+from hopmix.models.schema import validated
 from hopmix.training import ranks
 from hopmix.training.trainer import Trainer
 
 FILE = "checkpoint.pt"
 VERSION = 1
 START_AGAIN = "choose another --out, or pass --overwrite to start again"
+_SHIPPED_IN_0_1 = {
+    "cat2dog": "d3eb0d77205da468",
+    "horse2zebra": "df4d0995f68d0b77",
+    "indoor": "2e84a4104ff74d82",
+}
 
 
 @dataclass
@@ -32,6 +39,9 @@ class Position:
     seconds: float = 0
     merit: float | None = None
     """Of the model in the run's folder."""
+    preset: str | None = None
+    start: str | None = None
+    """The digest of the model that it was fine-tuned from. Version 0.1 saved neither."""
 
     @property
     def progress(self) -> float:
@@ -71,6 +81,35 @@ def _load(out: Path) -> dict[str, Any]:
     return state
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What a run that has begun has settled, whatever the presets and shipped models are now."""
+
+    recipe: dict[str, Any]
+    position: Position
+    terms: str
+
+    @property
+    def method(self) -> str:
+        if "landmarks" in self.recipe:
+            return "finder"
+        return "mixmatch" if "modalities" in self.recipe else "ganhopper"
+
+    def start(self, shipped: str) -> str | None:
+        """The digest that this shipped model had when the run began."""
+        return self.position.start or _SHIPPED_IN_0_1.get(shipped)
+
+
+def stored_in(out: Path) -> Stored | None:
+    if not (out / FILE).exists():
+        return None
+    state, terms = _load(out), ""
+    with suppress(InputError):  # there is no model before the first review
+        terms = read_any_card(out).training.terms
+    position = Position(**state["position"])
+    return Stored(state["recipe"], position, terms) if position.steps else None
+
+
 def position_in(out: Path) -> Position | None:
     return Position(**_load(out)["position"]) if (out / FILE).exists() else None
 
@@ -78,7 +117,9 @@ def position_in(out: Path) -> Position | None:
 def restore(out: Path, trainer: Trainer) -> None:
     state = _load(out)
     recipe = trainer.recipe.model_dump(mode="json")
-    if changed := [key for key in recipe if recipe[key] != state["recipe"].get(key)]:
+    # Validating fills in the keys that were added since it was saved.
+    saved = validated(type(trainer.recipe), state["recipe"]).model_dump(mode="json")
+    if changed := [key for key in recipe if recipe[key] != saved[key]]:
         raise InputError(f"the run in {out} has another {', '.join(changed)}: {START_AGAIN}")
     if state["data"] != trainer.fingerprint:
         raise InputError(f"the run in {out} has other data, or another --from: {START_AGAIN}")

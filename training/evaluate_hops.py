@@ -9,17 +9,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.errors import InputError
-from hopmix.models.ganhopper import Hopper, hybridness
+from hopmix.models.ganhopper import Hopper
 from hopmix.models.tensors import from_bytes, to_bytes
 from hopmix.training import figures
 from hopmix.training.domains import Framing, load_domains
 from hopmix.training.grids import hop_grid
-from hopmix.training.judges import BATCH, IMAGENET_CLASSES, Classifier, Describer, Probe
+from hopmix.training.judges import BATCH, IMAGENET_CLASSES, Classifier, Describer, Probe, Verdict
 from hopmix.training.report import Report, Row
 from hopmix.training.shelf import Shelf
+from hopmix.training.trainer import mixed_precision
 
 GRID_ROWS = 10
-MOST_PHOTOS = 500
+MOST_PHOTOS = 1000
+SAMPLE = 100
+"""The photos of each domain that are judged at every hop. All are judged at the last."""
 FRAMINGS = {
     "off-centre": (1, 0, 0.3),
     "tilted": (1, 20, 0),
@@ -44,47 +47,62 @@ def evaluate_hops(
         raise InputError(f"the {split} split needs at least three images of each domain")
     images = [framing.fixed_views(each).to(device) for each in photos]
     describe = Describer(device, describer)
-    real = [describe(each)[0] for each in images]
+    real, patches = zip(*((w, p[:SAMPLE].clone()) for w, p in map(describe, images)), strict=True)
     known = set(card.domains) <= set(IMAGENET_CLASSES)
     classify, probe = Classifier(card.domains, device, classifier) if known else None, Probe(*real)
 
-    def arrival(frames: Tensor, target: int, features: Tensor | None = None) -> Row:
+    def judge(frames: Tensor, target: int, features: Tensor | None = None) -> Verdict:
         if classify:
-            chances = classify(frames)
-        else:
-            chances = probe(describe(frames)[0] if features is None else features)
-        return {
-            "arrived": figures.share(chances[:, target] > chances[:, 1 - target]),
-            "probability": figures.mean(chances[:, target]),
-        }
+            return classify(frames, target)
+        return probe(describe(frames)[0] if features is None else features, target)
 
     by_hop: dict[str, Row] = {}
     by_framing: dict[str, Row] = {}
+    by_direction: dict[str, Row] = {}
     shown = []
     for target in reversed(card.targets):
-        inputs, to = images[1 - target], f"to {card.domains[target]}"
-        chain, (_, patches) = _chain(model, inputs, target, 2 * card.hops), describe(inputs)
+        source, to, read = 1 - target, f"to {card.domains[target]}", model.hybridness(target)
+        inputs, sample = images[source], images[source][:SAMPLE]
+        chain = _chain(model, sample, target, 2 * card.hops)
         shown.append([frame[:GRID_ROWS] for frame in [*chain[: card.hops + 1], chain[-1]]])
+        readings, chances = [], []
         for hop in [*range(card.hops + 1), 2 * card.hops]:
-            frames = chain[hop]
-            features, moved = describe(frames)
-            row = by_hop[f"{to}, hop {hop}"] = arrival(frames, target, features) | {
-                "gap closed": figures.gap_closed(real[1 - target], features, real[target]),
-                "likeness": figures.likeness(inputs, frames),
-                "distance": figures.mean(1 - F.cosine_similarity(moved, patches, 2).mean(1)),
+            frames = _chain(model, inputs, target, hop)[-1] if hop == card.hops else chain[hop]
+            features, moved = describe(frames) if hop else (real[source][:SAMPLE], patches[source])
+            verdict, count = judge(frames, target, features), len(frames)
+            similarity = F.cosine_similarity(moved[:SAMPLE], patches[source], 2)
+            row = by_hop[f"{to}, hop {hop}"] = _arrival(verdict) | {
+                "gap closed": figures.gap_closed(real[source][:count], features, real[target]),
+                "likeness": figures.likeness(inputs[:count], frames),
+                "distance": figures.mean(1 - similarity.mean(1)),
             }
-            if model.hybrid:
-                readings = [hybridness(model.hybrid(b), target) for b in frames.split(BATCH)]
-                row["hybridness"] = figures.mean(torch.cat(readings))
-        for name, moves in FRAMINGS.items():
-            last = _chain(model, _reframed(inputs, *moves), target, card.hops)[-1]
-            by_framing[f"{to}, {name}"] = arrival(last, target)
-    return Report(by_hop | by_framing, hop_grid(shown))
+            if read:
+                reading = torch.cat([read(batch) for batch in frames.split(BATCH)])
+                row["hybridness"] = figures.mean(reading)
+                if 0 < hop <= card.hops:
+                    readings.append(reading[:SAMPLE])
+                    chances.append(verdict.probability[:SAMPLE])
+        if read:
+            agreement = figures.rank_correlation(torch.cat(readings), torch.cat(chances))
+            by_direction[to] = {"hybridness follows the judge": agreement}
+        for name, moves in {} if card.finder else FRAMINGS.items():  # a finder does the framing
+            last = _chain(model, _reframed(sample, *moves), target, card.hops)[-1]
+            by_framing[f"{to}, {name}"] = _arrival(judge(last, target))
+    return Report(by_hop | by_framing | by_direction, hop_grid(shown))
+
+
+def _arrival(verdict: Verdict) -> Row:
+    return {
+        "arrived": figures.share(verdict.arrived),
+        "leaning": figures.share(verdict.leaning),
+        "probability": figures.mean(verdict.probability),
+    }
 
 
 def _chain(model: Hopper, images: Tensor, target: int, hops: int) -> list[Tensor]:
     """Each hop's frames, rounded as a caller gets them."""
-    chains = [model.chain(batch, target, hops) for batch in images.split(BATCH)]
+    with mixed_precision(images.device):
+        chains = [model.chain(batch, target, hops) for batch in images.split(BATCH)]
     return [from_bytes(to_bytes(torch.cat(frames))) for frames in zip(*chains, strict=True)]
 
 

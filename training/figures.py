@@ -61,5 +61,16 @@ def likeness(inputs: Tensor, outputs: Tensor) -> Figure:
     return share(nearest == torch.arange(len(inputs), device=inputs.device))
 
 
+def rank_correlation(a: Tensor, b: Tensor) -> float:
+    """Spearman's, in which tied values share their mean rank. It is 0 if either is constant."""
+
+    def ranks(values: Tensor) -> Tensor:
+        ordered = values.sort().values
+        first, past = (torch.searchsorted(ordered, values, right=side) for side in (False, True))
+        return (first + past) / 2
+
+    return torch.corrcoef(torch.stack([ranks(a), ranks(b)]))[0, 1].nan_to_num().item()
+
+
 def _around(value: float, error: float) -> Figure:
     return Figure(value, value - Z * error, value + Z * error)

@@ -1,7 +1,7 @@
 """Training GANHopper: Algorithm 1 of Lira et al., 2020. Domain A is 0 and B is 1 throughout."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from hopmix.training.critics import Critic, Pool, Viewer, Views, together
 from hopmix.training.data import fingerprint
 from hopmix.training.domains import Augment, Framing, load_domains
 from hopmix.training.hopper_recipe import HopperRecipe
-from hopmix.training.inherit import inherit_hopper
+from hopmix.training.inherit import Start, inherit_hopper
 from hopmix.training.muon import KernelMuon, split_kernels
 from hopmix.training.review_hops import review_hops
 from hopmix.training.shelf import Shelf, Shelved
@@ -26,6 +26,7 @@ from hopmix.training.trainer import (
     Review,
     Stateful,
     descend,
+    mean_losses,
     mixed_precision,
     seed_everything,
     set_rate,
@@ -43,14 +44,13 @@ class HopperTrainer:
         folders: Sequence[Path],
         device: torch.device,
         out: Path,
-        start: Hopper | None = None,
+        start: Start[Hopper] | None = None,
     ) -> None:
         self.recipe, self.device = recipe, device
         closest = (recipe.close_augment if recipe.close_ups else recipe.augment).zoom
         self.framing = Framing(recipe.size, recipe.native, max(*recipe.augment.zoom, *closest))
-        windows = start.card.windows if start and any(start.card.windows) else None
-        a, b = load_domains(folders, self.framing, Shelf(out), windows)
-        self.fingerprint = fingerprint([a.paths, b.paths], start and start.card.digest)
+        a, b = load_domains(folders, self.framing, Shelf(out), start.windows if start else None)
+        self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
         self.photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [
             self.framing.fixed_views(photos[:MOST_REVIEWED], MOST_REVIEWED).to(device)
@@ -60,8 +60,8 @@ class HopperTrainer:
         self.viewer = Viewer(recipe.backbone, recipe.backbone_zoom)
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window)))
-        if start:
-            inherit_hopper(self.model, start)
+        if start and start.model:
+            inherit_hopper(self.model, start.model)
         assert self.model.hybrid is not None
         self.hybrid = self.model.hybrid
         self.critics = nn.ModuleList(Critic(recipe.critic, self.viewer.widths) for _ in "AB")
@@ -113,7 +113,7 @@ class HopperTrainer:
             moving, report = self._generator_update(moving, hop, weights)
             reports.append(report | self._discriminator_update(real, moving, inputs))
         self.average.update(self.model)
-        return _mean(reports)
+        return mean_losses(reports)
 
     def _generator_update(
         self, moving: list[Views], hop: int, weights: dict[str, float]
@@ -127,7 +127,7 @@ class HopperTrainer:
                 side["hybrid"] = losses.hybrid_loss(readings[d][0], d, hop, self.recipe.hops)
         total = [weights[name] * loss for side in terms for name, loss in side.items()]
         descend(total, self.generators, *self.generator_rates)
-        return [[view.detach() for view in views] for views in moved], _mean(terms)
+        return [[view.detach() for view in views] for views in moved], mean_losses(terms)
 
     def _hop(self, views: Views, target: int) -> tuple[Tensor, dict[str, Tensor]]:
         """One hop toward `target`: its frames, and the unweighted losses that need no judge."""
@@ -177,8 +177,3 @@ class HopperTrainer:
 
     def export(self) -> tuple[HopperCard, Hopper]:
         return self.model.card, self.average.network
-
-
-def _mean(reports: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    first, *_ = reports = list(reports)
-    return {name: torch.stack([r[name].detach() for r in reports]).mean() for name in first}

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from hopmix.models.card import MAX_HOPS, MIN_SIZE, GeneratorSpec, HopperCard, PatchSpec, UNetSpec
+from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard, PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.deep import Window
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.domains import Augment
@@ -37,7 +37,7 @@ class HopperRecipe(Schema):
     hops: int = Field(ge=1, le=MAX_HOPS)
     overshoot: float = Field(0, ge=0, le=1)
     batch: PositiveInt
-    generator: GeneratorSpec
+    generator: ResNetSpec | UNetSpec = Field(discriminator="type")
     critic: PatchSpec
     hybrid: PatchSpec
     backbone: str

@@ -1,10 +1,12 @@
 """Fine-tuning: what a new run takes over from a finished model."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from hopmix.models.card import Card, HopperCard
+from hopmix.models.deep import Window
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import Hopper
 from hopmix.models.mixmatch import MixMatch
@@ -12,6 +14,23 @@ from hopmix.models.modalities import Categorical, Modality
 from hopmix.training.scenes import names_no_class
 
 SAME_SHAPE = "--from needs the architecture of its model: leave that out of the recipe"
+
+
+ModelT = TypeVar("ModelT", Hopper, MixMatch)
+
+
+@dataclass(frozen=True)
+class Start(Generic[ModelT]):
+    """The model that a run is fine-tuned from."""
+
+    digest: str
+    model: ModelT | None
+    """None if it has been replaced since the run began, whose checkpoint then has all it needs."""
+
+    @property
+    def windows(self) -> tuple[Window | None, Window | None] | None:
+        card = self.model.card if self.model else None
+        return card.windows if isinstance(card, HopperCard) and any(card.windows) else None
 
 
 def inherited_settings(card: Card) -> dict[str, Any]:
@@ -22,7 +41,10 @@ def inherited_settings(card: Card) -> dict[str, Any]:
         return settings | {"modalities": modalities}
     keys = {"size", "hops", "generator", "hybrid"}
     settings = card.model_dump(include=keys, exclude_none=True)
-    settings |= {"names": card.domains, "native": card.native}
+    settings |= {"names": card.domains}
+    if card.generator.type == "morph":
+        return settings
+    settings |= {"native": card.native}
     return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
 
 

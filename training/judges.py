@@ -1,10 +1,14 @@
 """Independent opinions of what a picture shows. No judge takes part in GANHopper's training."""
 
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopmix.training.pretrained import imagenet_input, load_pretrained
+from hopmix.models.tensors import best_precision
+from hopmix.training.pretrained import load_pretrained, normalisation
 
 BATCH = 16
 IMAGENET_CLASSES = {
@@ -15,9 +19,27 @@ IMAGENET_CLASSES = {
 }
 
 
-def _batches(images: Tensor) -> list[Tensor]:
-    resized = (F.interpolate(b, size=(224, 224), mode="bicubic") for b in images.split(BATCH))
-    return [imagenet_input(batch.clamp(-1, 1)) for batch in resized]
+def _load(auto_class: str, name: str, device: torch.device, kind: str | None = None) -> Any:
+    precision = torch.bfloat16 if best_precision(device) == "bf16" else torch.float32
+    return load_pretrained(auto_class, name, kind).to(device, precision)
+
+
+def _batches(images: Tensor, network: Any, name: str) -> Iterator[Tensor]:
+    """At 224 px, and normalised as the model `name` was in training."""
+    mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation(name))
+    for batch in images.split(BATCH):
+        resized = F.interpolate(batch, size=(224, 224), mode="bicubic", antialias=True)
+        yield (((resized.clamp(-1, 1) + 1) / 2 - mean) / std).to(network.dtype)
+
+
+class Verdict(NamedTuple):
+    """Of each image."""
+
+    arrived: Tensor
+    """Whether the judge's first choice, of all that it knows, is the target."""
+    leaning: Tensor
+    """Whether it finds the target likelier than the source."""
+    probability: Tensor
 
 
 class Classifier:
@@ -25,23 +47,26 @@ class Classifier:
 
     def __init__(self, domains: tuple[str, str], device: torch.device, name: str) -> None:
         self.classes = [IMAGENET_CLASSES[domain] for domain in domains]
-        self.network = load_pretrained("AutoModelForImageClassification", name).float().to(device)
+        self.name, self.network = name, _load("AutoModelForImageClassification", name, device)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        """N×2: the probability given to each domain's classes."""
-        chances = torch.cat([self.network(b).logits for b in _batches(images)]).softmax(1)
-        return torch.stack([chances[:, classes].sum(1) for classes in self.classes], dim=1)
+    def __call__(self, images: Tensor, target: int) -> Verdict:
+        logits = [self.network(b).logits for b in _batches(images, self.network, self.name)]
+        chances = torch.cat(logits).float().softmax(1)
+        wanted, other = (chances[:, self.classes[domain]] for domain in (target, 1 - target))
+        first = wanted.amax(1) == chances.amax(1)
+        return Verdict(first, wanted.sum(1) > other.sum(1), wanted.sum(1))
 
 
 class Describer:
     """DINOv2's features."""
 
     def __init__(self, device: torch.device, name: str) -> None:
-        self.network = load_pretrained("Dinov2Model", name, "dinov2").float().to(device)
+        self.name, self.network = name, _load("Dinov2Model", name, device, "dinov2")
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """N×C for the whole image, and N×P×C for its patches."""
-        tokens = torch.cat([self.network(b).last_hidden_state for b in _batches(images)])
+        batches = _batches(images, self.network, self.name)
+        tokens = torch.cat([self.network(batch).last_hidden_state for batch in batches]).float()
         return tokens[:, 0], tokens[:, 1:]
 
 
@@ -55,12 +80,12 @@ class Probe:
     def __init__(self, a: Tensor, b: Tensor) -> None:
         self.fits = [self._fit(a[start::2], b[start::2]) for start in (1, 0)]
 
-    def __call__(self, features: Tensor) -> Tensor:
-        """N×2: the probability of each domain."""
+    def __call__(self, features: Tensor, target: int) -> Verdict:
         even, odd = ((features - mean) @ direction for mean, direction in self.fits)
         index = torch.arange(len(features), device=features.device)
         toward_b = torch.where(index % 2 == 0, even, odd).sigmoid()
-        return torch.stack([1 - toward_b, toward_b], 1)
+        chance = toward_b if target else 1 - toward_b
+        return Verdict(chance > 0.5, chance > 0.5, chance)
 
     @staticmethod
     def _fit(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

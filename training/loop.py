@@ -36,6 +36,9 @@ class Run:
     keep: Literal["best", "last"] = "best"
     save_seconds: float = 120
     overwrite: bool = False
+    preset: str | None = None
+    start: str | None = None
+    """The digest of the model to fine-tune."""
     provenance: Provenance = field(default_factory=Provenance)
 
 
@@ -73,7 +76,7 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
             assert journal is not None
             _review(trainer, run, position, journal)
     if first:
-        kept = places.read_card(run.out).training.steps
+        kept = places.read_any_card(run.out).training.steps
         print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
 
 
@@ -83,7 +86,7 @@ def _claim(run: Run, stack: ExitStack) -> Position:
     found = None if run.overwrite else checkpoint.position_in(out)
     card = None
     with suppress(InputError):
-        card = places.read_card(out)
+        card = places.read_any_card(out)
     if not run.overwrite:
         ours = found and card and (card.training.run == found.run or card.digest == found.replaces)
         if (out / places.CARD_FILE).exists() and not ours:
@@ -98,6 +101,7 @@ def _claim(run: Run, stack: ExitStack) -> Position:
     except BlockingIOError:
         raise InputError(f"another run is training into {out}: choose another --out") from None
     position = found or Position(secrets.token_hex(8), card.digest if card else None)
+    position.preset, position.start = run.preset, run.start
     if run.minutes or run.steps:
         position.budget_minutes, position.budget_steps = run.minutes, run.steps
     elif not found:

@@ -1,5 +1,6 @@
 """The papers' losses, each a mean. Images are in [-1, 1]; scores are a discriminator's output."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -72,3 +73,47 @@ def latent_loss(a: Tensor, b: Tensor, relative: bool) -> Tensor:
     return F.mse_loss(a, b) / (
         (a.square().mean() + b.square().mean() + 1e-8) / 2 if relative else 1
     )
+
+
+def centre_weights(like: Tensor) -> Tensor:
+    """H×W: 1 within 0.6 of the way from the centre to an edge, and 0 in the corners."""
+    y, x = (torch.linspace(-1, 1, side, device=like.device) for side in like.shape[2:])
+    return ((1.15 - torch.hypot(y[:, None], x)) / 0.55).clamp(0, 1)
+
+
+def centred_least_squares(scores: Sequence[Tensor], target: float) -> Tensor:
+    """`least_squares` on the subject, so that the domains' backgrounds need not match."""
+    heads = []
+    for head in scores:
+        weights = centre_weights(head) + 0.05
+        heads.append(((head.float() - target).square() * weights).mean() / weights.mean())
+    return torch.stack(heads).mean()
+
+
+def density_loss(embeddings: Tensor, real: Tensor, generated: Tensor) -> Tensor:
+    """The log of how much denser generated pictures are than real ones, around each embedding.
+
+    It draws a picture toward real ones like it, and away from what the generator makes too often.
+    """
+
+    def log_density(others: Tensor) -> Tensor:
+        return (embeddings @ others.T / 0.15).logsumexp(1) - math.log(len(others))
+
+    return (log_density(generated) - log_density(real)).mean()
+
+
+def block_colour_loss(original: Tensor, destination: Tensor) -> Tensor:
+    """Each of 8×8 blocks keeps its mean colour."""
+    return F.adaptive_avg_pool2d(destination - original, 8).square().mean()
+
+
+def surround_loss(original: Tensor, destination: Tensor) -> Tensor:
+    """What lies around the subject stays as it is."""
+    return ((destination - original).abs() * (1 - centre_weights(original)).square()).mean()
+
+
+def pace_loss(pace: Tensor, done: Tensor, hops: int) -> Tensor:
+    """With n of h hops done, the next covers 1/(h − n) of what is left, so that all are even."""
+    wanted = 1 / (hops - done).clamp(min=1)
+    # The last hop aims past 1, so that a small error still takes it all the way.
+    return F.mse_loss(pace, torch.where(wanted == 1, 1.15, wanted))

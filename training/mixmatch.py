@@ -22,7 +22,7 @@ from hopmix.training import losses, ranks
 from hopmix.training.average import Average
 from hopmix.training.batches import Batch, Sampler, kept_size
 from hopmix.training.data import fingerprint, split
-from hopmix.training.inherit import inherit_coders
+from hopmix.training.inherit import Start, inherit_coders
 from hopmix.training.muon import KernelMuon, split_kernels
 from hopmix.training.objective import Objective
 from hopmix.training.pretrained import start_from_vgg16
@@ -53,21 +53,21 @@ class MixMatchTrainer:
         data: Path,
         device: torch.device,
         out: Path,
-        start: MixMatch | None = None,
+        start: Start[MixMatch] | None = None,
     ) -> None:
         self.recipe, self.device = recipe, device
         dataset = load_dataset(data, recipe.modalities, kept_size(recipe.size), Shelf(out))
         self.card = card = recipe.card(dataset)
         files = ([p for scene in group for p in scene.paths] for group in dataset.scenes.values())
-        self.fingerprint = fingerprint(files, card.modalities, start and start.card.digest)
+        self.fingerprint = fingerprint(files, card.modalities, start and start.digest)
         self._share_out(dataset, out)
 
         seed_everything(recipe.seed)
         self.model = MixMatch(card)
         if recipe.vgg16:
             start_from_vgg16(self.model.encoder(card.anchor), recipe.vgg16)
-        if start:
-            inherit_coders(self.model, start)
+        if start and start.model:
+            inherit_coders(self.model, start.model)
         self.guide = nn.Conv2d(latent_width(card.coder), GUIDE_CHANNELS, 1)
         self.photos = [n for n, m in card.modalities.items() if _is_photo(m)]
         self.critics = nn.ModuleList(PatchDiscriminator(recipe.critic) for _ in self.photos)

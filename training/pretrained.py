@@ -1,6 +1,9 @@
 """Pretrained networks, which training and evaluation use and serving never does."""
 
 import pickle
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,17 @@ def load_pretrained(auto_class: str, name: str, kind: str | None = None) -> Any:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the pretrained model {name}: {error}") from error
     return model.eval().requires_grad_(False)
+
+
+@cache
+def normalisation(name: str) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and deviation of a loaded model's inputs, which are ImageNet's unless it says."""
+    from transformers import ImageProcessingMixin
+
+    settings: dict[str, Any] = {}
+    with suppress(OSError):
+        settings, _ = ImageProcessingMixin.get_image_processor_dict(name)
+    return settings.get("image_mean", IMAGENET_MEAN), settings.get("image_std", IMAGENET_STD)
 
 
 def imagenet_input(images: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Recipes: a named preset, changed by a TOML file and then by single settings."""
 
+import copy
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,22 +14,27 @@ from hopmix.models.schema import Schema, explain
 RECIPES = Path(__file__).parent / "recipes"
 
 RecipeT = TypeVar("RecipeT", bound=Schema)
+Base = str | dict[str, Any]
+"""A preset in recipes/, or a stored run's own recipe, which has had its defaults already."""
 
 
 def load_recipe(
     schema: type[RecipeT],
-    preset: str,
+    base: Base,
     file: Path | None = None,
     settings: Iterable[str] = (),
     options: dict[str, Any] | None = None,
     defaults: dict[str, Any] | None = None,
 ) -> RecipeT:
-    """In rising precedence: a `preset` in recipes/, `defaults`, a `file`, `settings` and `options`.
+    """In rising precedence: the `base`, `defaults`, a `file`, `settings` and `options`.
 
     Each setting is a line of TOML, as `weights.cycle=5`.
     """
-    values = _read(RECIPES / f"{preset}.toml")
-    _merge(values, defaults or {})
+    if isinstance(base, str):
+        values = _read(RECIPES / f"{base}.toml")
+        _merge(values, defaults or {})
+    else:
+        values = copy.deepcopy(base)
     _merge(values, _read(file) if file else {})
     for setting in settings:
         try:

@@ -1,7 +1,7 @@
 """What the loop asks of a method, and the pieces of a step that the methods share."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from hopmix.models.card import Card
+from hopmix.models.card import AnyCard
 from hopmix.models.schema import Schema
 from hopmix.models.tensors import best_precision
 from hopmix.training import ranks
@@ -54,7 +54,7 @@ class Trainer(Protocol):
 
     def review(self) -> Review: ...
 
-    def export(self) -> tuple[Card, nn.Module]: ...
+    def export(self) -> tuple[AnyCard, nn.Module]: ...
 
 
 def seed_everything(seed: int) -> None:
@@ -85,3 +85,7 @@ def descend(
     for optimizer in optimizers:
         optimizer.step()
     network.zero_grad()
+
+
+def mean_losses(reports: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([r[name].detach() for r in reports]).mean() for name in reports[0]}

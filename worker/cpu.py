@@ -78,9 +78,11 @@ def prepare_hop(
     return Compiled(Runner(any_shape, precision, threads), fixed)
 
 
-def prepare_coder(coder: nn.Module, example: Sequence[Tensor], threads: int) -> "Compiled":
-    graph = partial(convert, coder, [tensor.clone() for tensor in example])
-    return Compiled(Runner(graph, "fp32", threads), {})
+def prepare(
+    network: nn.Module, example: Sequence[Tensor], precision: str, threads: int
+) -> "Compiled":
+    graph = partial(convert, network, [tensor.clone() for tensor in example])
+    return Compiled(Runner(graph, precision, threads), {})
 
 
 def _openvino() -> Any:

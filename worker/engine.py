@@ -20,7 +20,7 @@ from hopmix.models.tensors import best_precision, pick_device
 from hopmix.worker import cpu, cuda
 from hopmix.worker.protocol import Failure, network_shape
 from hopmix.worker.scheduler import Chain, Pending, Results, Scheduler, Step
-from hopmix.worker.steps import HopStep, Link, Network, PredictionStep, Served
+from hopmix.worker.steps import HopStep, Link, Network, PredictionStep, SearchStep, Served
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,11 @@ class Engine:
         step: HopStep | PredictionStep
         if isinstance(model, Hopper):
             light = cpu.light_shapes(Hop(model, 1), _usual_shapes(model.card))
-            step = HopStep(model, self.link, partial(self._prepare_hop, model.card), light)
+            search = None
+            if model.finder and model.card.finder:
+                prepare = partial(self._prepare_finder, model.finder)
+                search = SearchStep(self.link, prepare, model.card.finder.threshold)
+            step = HopStep(model, self.link, partial(self._prepare_hop, model.card), light, search)
         else:
             step = PredictionStep(model, self.link, self._prepare_coder)
         if not lazily:
@@ -77,11 +81,18 @@ class Engine:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    def _prepare_finder(self, finder: nn.Module) -> Network:
+        if self.on_cuda:
+            return cuda.Resident(finder.eval(), self.device, self.precision)
+        return cpu.prepare(finder, [torch.zeros(1, 3, 192, 192)], self.precision, self.threads)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def _prepare_coder(self, coder: nn.Module, example: Sequence[Tensor]) -> Network:
         """In fp32: bf16 would band depth, and in it OpenVINO loses the pooling indices."""
         if self.on_cuda:
             return cuda.Resident(coder.eval(), self.device, "fp32")
-        return cpu.prepare_coder(coder, example, self.threads)
+        return cpu.prepare(coder, example, "fp32", self.threads)
 
     def memory(self) -> int:
         """Bytes that this process holds on its device."""

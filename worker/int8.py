@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
-from hopmix.models.ganhopper import Hop, UNetGenerator
+from hopmix.models.ganhopper import Hop, ResNetGenerator
 from hopmix.models.tensors import from_bytes
 
 Conv = nn.Conv2d | nn.ConvTranspose2d
@@ -22,7 +22,7 @@ HEADROOM = 1.5
 
 def quantise(hop: Hop) -> None:
     """Mark its convolutions for OpenVINO to compute in int8."""
-    compact = set(hop.generator.modules() if isinstance(hop.generator, UNetGenerator) else ())
+    compact = set(() if isinstance(hop.generator, ResNetGenerator) else hop.generator.modules())
 
     def suits(conv: Conv, before: nn.Module) -> bool:
         if conv in compact:  # its other inputs have no bound, and took some photos down to 31 dB

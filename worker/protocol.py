@@ -55,6 +55,24 @@ class Hops(Schema):
         return now >= ARRIVED or (len(readings) > 2 and now - (readings[-3] or 0) < STALLED)
 
 
+class Search(Schema):
+    """One pass of a GANHopper model's finder. Its frame is `subjects.to_array`'s."""
+
+    kind: Literal["search"] = "search"
+    model: str
+    digest: str
+    size: tuple[PositiveInt, PositiveInt]
+    hops: Literal[1] = 1
+
+    @property
+    def shape(self) -> Size:
+        return network_shape(self.size)
+
+    @property
+    def group(self) -> Hashable:
+        return self.digest, self.model, self.kind, self.shape
+
+
 class Prediction(Schema):
     """One pass from a mix and match model's `source` to its `target`."""
 
@@ -77,7 +95,7 @@ class Prediction(Schema):
         return self.digest, self.model, self.source, self.target, self.alpha is None, self.shape
 
 
-Task = Annotated[Hops | Prediction, Field(discriminator="kind")]
+Task = Annotated[Hops | Search | Prediction, Field(discriminator="kind")]
 TASK: TypeAdapter[Task] = TypeAdapter(Task)
 
 

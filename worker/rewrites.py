@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.ganhopper import Hop, Residual, ResNetGenerator, UNetGenerator
+from hopmix.models.ganhopper import Hop, MorphGenerator, Residual, ResNetGenerator, UNetGenerator
 
 LEAST_CHANNELS = 128
 """With fewer, Winograd's additions cost more than the products that they save."""
@@ -26,7 +26,7 @@ def has_winograd(generator: nn.Module) -> bool:
 
 def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
     """`winograd` needs a height that is divisible by 8."""
-    if isinstance(generator, UNetGenerator):
+    if isinstance(generator, UNetGenerator | MorphGenerator):
         act, last = (generator := copy.deepcopy(generator)).up[-1].children()
         generator.up[-1] = nn.Sequential(act, _four_at_once(last))
         return generator

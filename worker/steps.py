@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from hopmix.models import subjects
 from hopmix.models.card import MIN_SIZE
 from hopmix.models.ganhopper import Hop, Hopper
 from hopmix.models.images import Size
@@ -18,7 +19,7 @@ from hopmix.models.mixmatch import Code, Encoder, MixMatch, translate
 from hopmix.models.modalities import Categorical
 from hopmix.models.signals import feature_count, to_answer
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
+from hopmix.worker.protocol import Failure, Frame, Hops, Prediction, Search
 from hopmix.worker.scheduler import Chain, Pending, Results
 
 
@@ -74,17 +75,26 @@ class Served(nn.Module):
 
 class HopStep:
     def __init__(
-        self, model: Hopper, link: Link, prepare: Callable[[Hop], Network], light: Collection[Size]
+        self,
+        model: Hopper,
+        link: Link,
+        prepare: Callable[[Hop], Network],
+        light: Collection[Size],
+        search: "SearchStep | None",
     ) -> None:
-        self.card, self.link, self.light = model.card, link, light
+        self.card, self.link, self.light, self.search = model.card, link, light, search
         self.network: Callable[[int], Network] = _once(lambda target: prepare(Hop(model, target)))
 
     def warm(self) -> None:
         for target in self.card.targets:
             self.network(target).warm()
             self.network(target)(self.link.send(np.zeros((1, 3, MIN_SIZE, MIN_SIZE), np.float32)))
+        if self.search:
+            self.search.warm()
 
     def __call__(self, batch: Sequence[Chain]) -> Pending:
+        if self.search and isinstance(batch[0].task, Search):
+            return self.search(batch)
         tasks = [chain.task for chain in batch if isinstance(chain.task, Hops)]
         if new := [chain for chain in batch if not chain.hop]:
             starts = from_bytes(self.link.send(np.stack([*map(_mirrored_out, new)])))
@@ -109,16 +119,43 @@ class HopStep:
         return finish
 
 
+class SearchStep:
+    def __init__(self, link: Link, prepare: Callable[[], Network], threshold: float) -> None:
+        self.link, self.threshold = link, threshold
+        self.network: Callable[[int], Network] = _once(lambda _: prepare())
+
+    def warm(self) -> None:
+        self.network(0)(self.link.send(np.zeros((1, 3, MIN_SIZE, MIN_SIZE), np.float32)))
+
+    def __call__(self, batch: Sequence[Chain]) -> Pending:
+        # Grey, since a mirror would show a subject near the edge twice.
+        images = [np.pad(c.inputs["image"], _margins(c), constant_values=128) for c in batch]
+        fetched = self.link.fetch(*self.network(0)(from_bytes(self.link.send(np.stack(images)))))
+
+        def finish() -> Results:
+            results: Results = []
+            for chain, *outputs in zip(batch, *fetched(), strict=True):
+                found = subjects.decode(outputs, chain.task.size, self.threshold)
+                frame = Frame(1, subjects.to_array(found), last=True)
+                results.append(_checked(frame, sum(output.sum() for output in outputs)))
+            return results
+
+        return finish
+
+
 def _checked(frame: Frame, total: float) -> Frame | Failure:
     return frame if math.isfinite(total) else Failure(500, NOT_FINITE)
 
 
 def _mirrored_out(chain: Chain) -> NDArray[np.uint8]:
     """The image at its network shape; a resize would blur every frame."""
+    image, fits = chain.inputs["image"], chain.task.size == chain.task.shape
+    return image if fits else np.pad(image, _margins(chain), "symmetric")
+
+
+def _margins(chain: Chain) -> list[tuple[int, int]]:
     (width, height), (wider, higher) = chain.task.size, chain.task.shape
-    margins = [(0, higher - height), (0, wider - width), (0, 0)]
-    image = chain.inputs["image"]
-    return image if (width, height) == (wider, higher) else np.pad(image, margins, "symmetric")
+    return [(0, higher - height), (0, wider - width), (0, 0)]
 
 
 class _Encode(nn.Module):

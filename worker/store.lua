@@ -121,6 +121,11 @@ end
 
 local ops = {}
 
+function ops.retried(retry, fingerprint)
+  local earlier = call('GET', retry)
+  return earlier and field(earlier, 'fingerprint') == fingerprint and earlier
+end
+
 -- What `admit` would say, with the id of the job that would answer.
 function ops.consider(id, terms, ticket)
   local t = cjson.decode(terms)

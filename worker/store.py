@@ -50,6 +50,7 @@ RETRIES = 10
 _QUEUED = Queue.redis_queue_namespace_prefix + QUEUE
 _INPUT, _UPLOAD, _FRAMES = "hopmix:input:{}", "hopmix:upload:{}", "hopmix:frames:{}"
 _WORKER, _WORKERS, _METERS = "hopmix:worker:{}", "hopmix:workers", "hopmix:meters"
+_RETRY = "hopmix:retry:{}"
 _CARDS = TypeAdapter(dict[str, list[Card]])
 
 AnyPipeline = TypeVar("AnyPipeline", Pipeline, redis.asyncio.client.Pipeline)
@@ -233,6 +234,11 @@ class ApiStore:
         verdict, found = await self.wire.run("consider", job.id, _terms(job, limits), job.ticket)
         return verdict.decode(), found.decode()
 
+    async def retried(self, key: str, request: str) -> str | None:
+        """The job that an earlier try with these digests made, if it is still kept."""
+        found = await self.wire.run("retried", _RETRY.format(key), request)
+        return found.decode() if found else None
+
     async def submit(self, job: Submission, upload: bytes, limits: Limits) -> tuple[Verdict, str]:
         """Accept and enqueue the job in one step, and give the id of the job that answers it."""
         queued = self.queue.create_job(
@@ -324,7 +330,7 @@ def _terms(job: Submission, limits: Limits) -> bytes:
         "sender": job.sender.model_dump_json(),
     }
     if job.retry:
-        terms |= {"retry": f"hopmix:retry:{job.retry[0]}", "fingerprint": job.retry[1]}
+        terms |= {"retry": _RETRY.format(job.retry[0]), "fingerprint": job.retry[1]}
     return to_json(terms)
 
 

@@ -10,6 +10,9 @@ export class Cropper {
   #photo;
   #size;
   #box;
+  #finds = false;
+  /** Whether the user has left the crop to the model. */
+  #untouched = true;
 
   /** `changed` is told whether more changes are likely to follow at once. */
   constructor(root, changed) {
@@ -29,24 +32,53 @@ export class Cropper {
       this.#set([0, 0, ...this.#size]);
       changed();
     };
+    root.querySelector(".find").onclick = () => {
+      this.#reset();
+      changed();
+    };
   }
 
-  /** Null for the whole photo. */
+  /** Whether the model has a finder. */
+  set finds(finds) {
+    this.#finds = finds;
+    this.#root.querySelector(".find").hidden = !finds;
+    if (this.#size && this.#untouched) this.#reset();
+  }
+
+  /** Whether the model is to find the subject. */
+  get auto() {
+    return this.#finds && this.#untouched;
+  }
+
+  /** The user's own box, if there is one. */
   get crop() {
-    const whole = this.#root.hidden || String(this.#box.slice(2)) === String(this.#size);
-    return whole ? null : this.#box;
+    return this.#root.hidden || this.#untouched || !this.#partial ? null : this.#box;
   }
 
-  show(image, box = [0, 0, image.width, image.height]) {
+  get #partial() {
+    return String(this.#box.slice(2)) !== String(this.#size);
+  }
+
+  /** Shows where the model found the subject. The box is the user's once they move it. */
+  found(box) {
+    if (!this.#root.hidden && this.auto) this.#set(box, true);
+  }
+
+  show(image) {
     this.#size = [image.width, image.height];
     draw(this.#photo.querySelector("canvas"), image);
     styled(this.#photo, { aspect: image.width / image.height });
     this.#root.hidden = false;
-    this.#set(box);
+    this.#reset();
+  }
+
+  #reset() {
+    this.#set([0, 0, ...this.#size], true);
   }
 
   hide() {
     this.#root.hidden = true;
+    this.#untouched = true;
   }
 
   /** A press on a corner resizes the box, one inside moves it, and any other draws a new one. */
@@ -55,7 +87,7 @@ export class Cropper {
     const start = inPixels(pointIn(this.#photo, press));
     const [x, y, width, height] = this.#box;
     const { corner } = press.target.dataset;
-    if (!corner && this.crop && press.target.matches(".box")) {
+    if (!corner && this.#partial && press.target.matches(".box")) {
       return (point) => {
         const [px, py] = inPixels(point);
         this.#set([x + px - start[0], y + py - start[1], width, height]);
@@ -84,7 +116,8 @@ export class Cropper {
     return Math.ceil(LEAST * Math.min(...this.#size));
   }
 
-  #set(box) {
+  #set(box, untouched = false) {
+    this.#untouched = untouched;
     const [across, down] = this.#size;
     const width = clamp(Math.round(box[2]), this.#least, across);
     const height = clamp(Math.round(box[3]), this.#least, down);
@@ -97,9 +130,10 @@ export class Cropper {
       width: percent(width / across),
       height: percent(height / down),
     });
-    this.#photo.classList.toggle("cropped", Boolean(this.crop));
-    this.#root.querySelector(".guide").textContent = this.crop
-      ? "Fit the box to the face."
-      : "Drag a box around the face for the best result.";
+    this.#photo.classList.toggle("cropped", this.#partial);
+    const own = this.#partial ? "Fit the box to the subject." : "Drag a box to work on one part.";
+    this.#root.querySelector(".guide").textContent = this.auto
+      ? "The model finds the subject. Drag to choose for it."
+      : own;
   }
 }

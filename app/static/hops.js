@@ -4,10 +4,10 @@ import { events, sample, send, withQuery } from "./api.js";
 import { Cropper } from "./cropper.js";
 import { offer, save } from "./dom.js";
 import { Panel, SETTLE_MS } from "./panel.js";
-import { readPhoto } from "./photo.js";
+import { cutSquare, framed, readPhoto } from "./photo.js";
 import { Viewer } from "./viewer.js";
 
-const SAMPLE = { name: "cat.jpg", model: "cat2dog", face: [80, 0, 300, 300] };
+const SAMPLE = { name: "cat.jpg", model: "cat2dog" };
 const MAX_HOPS = 32;
 /** Above this, full frames come as JPEG: PNG takes several times as long. */
 const PNG_PIXELS = 1e6;
@@ -17,7 +17,7 @@ export class HopsTab {
   #panel;
   #cropper;
   #viewer;
-  /** { file, box, photo }. The first run fetches a missing file, and reads the photo. */
+  /** { file, photo }. The first run fetches a missing file, and reads the photo. */
   #input;
   #request;
 
@@ -36,7 +36,7 @@ export class HopsTab {
 
   changed(name) {
     if (name !== "model") return;
-    const { domains, reversible, hybrid, hops, size, native, description } = this.#card;
+    const { domains, reversible, hybrid, hops, size, native, finder, description } = this.#card;
     const { fields } = this.#panel;
     const ways = reversible ? [domains, [...domains].reverse()] : [domains];
     offer(fields.to, ways.map(([from, to]) => [to, `${from} → ${to}`]));
@@ -44,15 +44,16 @@ export class HopsTab {
     const choices = counts.map((count) => [count, count === hops ? `${count}, as trained` : count]);
     offer(fields.hops, hybrid ? [["auto"], ...choices] : choices, hops);
     Object.assign(fields.size, { value: "", placeholder: native ? "its own" : size });
+    this.#cropper.finds = Boolean(finder);
     this.#panel.find(".about").textContent = description;
   }
 
   sample() {
-    this.open(null, SAMPLE.face);
+    this.open(null);
   }
 
-  open(file, box) {
-    this.#input = { file, box };
+  open(file) {
+    this.#input = { file };
     this.#cropper.hide();
     this.run();
   }
@@ -66,7 +67,7 @@ export class HopsTab {
         const photo = await readPhoto(input.file, this.#card.name, signal);
         signal.throwIfAborted();
         input.photo = photo;
-        if (photo.croppable) this.#cropper.show(photo.image, input.box);
+        if (photo.croppable) this.#cropper.show(photo.image);
         this.#showInput();
       }
       return this.#translate(input, signal);
@@ -84,12 +85,14 @@ export class HopsTab {
     }
   }
 
-  #showInput() {
+  /** `subject` is a picture of the one that the model has found. */
+  #showInput(subject) {
     const { to, full } = this.#panel.fields;
     const from = this.#card.domains.find((domain) => domain !== to.value);
     const scale = this.#card.hybrid ? `Hybridness runs from 0 (${from}) to 1 (${to.value}).` : "";
     const part = (!full.checked && this.#cropper.crop) || undefined;
-    this.#viewer.reset(this.#input.photo?.image, part, scale);
+    const { image } = this.#input.photo ?? {};
+    this.#viewer.reset(subject && !full.checked ? subject : image, part, scale);
   }
 
   async #translate({ file, photo: { image, croppable } }, signal) {
@@ -100,7 +103,7 @@ export class HopsTab {
       to: to.value,
       hops: hops.value,
       size: size.value,
-      crop: this.#cropper.crop?.join(),
+      crop: this.#cropper.crop?.join() ?? (this.#card.finder && !this.#cropper.auto && "none"),
       output: full.checked && "full",
       encoding: full.checked && large && "jpeg",
     };
@@ -112,6 +115,11 @@ export class HopsTab {
     let start;
     for await (const event of events(response, signal)) {
       if (event.event === "start") start = event;
+      if (event.subjects) {
+        const [{ box, corners }] = event.subjects;
+        this.#cropper.found(box);
+        this.#showInput(croppable ? cutSquare(image, corners) : await framed(this.#request, signal));
+      }
       if (event.event === "frame") {
         const now = performance.now();
         this.#viewer.add(event, now - last);

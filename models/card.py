@@ -91,6 +91,16 @@ class PatchSpec(Schema):
     halvings: int = Field(ge=1, le=4)
 
 
+ResNetWidths = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+"""Channels of three ResNet stages, and of a head on them."""
+
+
+class ProbeSpec(Schema):
+    """A hybrid discriminator with a small head for each direction, on a pretrained ResNet."""
+
+    widths: ResNetWidths
+
+
 def _apart(points: tuple[Point, Point]) -> tuple[Point, Point]:
     if math.dist(*points) < 0.02:
         raise ValueError("the two points must be at least 0.02 of the side apart")
@@ -104,8 +114,7 @@ Landmarks = Annotated[tuple[Point, Point], AfterValidator(_apart)]
 class FinderSpec(Schema):
     """The network that finds a model's subjects in a whole photo, and how they are framed."""
 
-    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
-    """Channels of its three ResNet stages, and of its head."""
+    widths: ResNetWidths
     landmarks: Landmarks
     threshold: float = Field(gt=0, lt=1)
     """The least score that counts as a subject."""
@@ -125,9 +134,7 @@ class HopperCard(BaseCard):
     size: int = Field(ge=MIN_SIZE)
     hops: int = Field(ge=1, le=MAX_HOPS)
     generator: GeneratorSpec
-    hybrid: PatchSpec | None = None
-    hybrid_per_direction: bool = False
-    """Whether each generator has its own hybrid discriminator, which reads 1 at its target."""
+    hybrid: PatchSpec | ProbeSpec | None = None
     finder: FinderSpec | None = None
     reversible: bool = True
     """False for a model that only moves toward its second domain."""

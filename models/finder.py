@@ -6,41 +6,20 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hopmix.models.resnet import OnResNet
 from hopmix.models.subjects import CHANNELS, SCALES, Subject, decode
 from hopmix.models.tensors import from_bytes
 
 
-class BasicBlock(nn.Module):
-    """ResNet's block, with its batch norms folded into the convolutions."""
-
-    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        super().__init__()
-        self.first = nn.Conv2d(inputs, outputs, 3, stride, 1)
-        self.second = nn.Conv2d(outputs, outputs, 3, 1, 1)
-        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.second(F.relu(self.first(x))) + self.shortcut(x))
-
-
-class Finder(nn.Module):
-    """The first five blocks of ResNet-18, and a head that describes each 16×16 cell of an image.
+class Finder(OnResNet):
+    """Describes each 16×16 cell of an image, in the channels that `subjects.decode` reads.
 
     It knows subjects of a narrow range of sizes, so it looks at an image at each of `SCALES`.
-    `subjects.decode` gives the meaning of its channels.
     """
 
     def __init__(self, widths: tuple[int, int, int, int]) -> None:
-        super().__init__()
         w0, w1, w2, head = widths
-        self.stem = nn.Sequential(
-            nn.Conv2d(3, w0, 7, 2, 3),
-            nn.ReLU(),
-            nn.MaxPool2d(3, 2, 1),
-            BasicBlock(w0, w0),
-            BasicBlock(w0, w0),
-        )
-        self.body = nn.Sequential(BasicBlock(w0, w1, 2), BasicBlock(w1, w1), BasicBlock(w1, w2, 2))
+        super().__init__(w0, w1, w2)
         self.head = nn.Sequential(
             nn.Conv2d(w2, head, 3, padding=1),
             nn.ReLU(),
@@ -51,7 +30,7 @@ class Finder(nn.Module):
 
     def cells(self, images: Tensor) -> Tensor:
         """N×3×H×W in [-1, 1] to N×CHANNELS×H/16×W/16."""
-        cells: Tensor = self.head(self.body(self.stem(images)))
+        cells: Tensor = self.head(self.features(images))
         return cells.float()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

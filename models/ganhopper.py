@@ -1,15 +1,22 @@
 """GANHopper's networks. Images are N×3×H×W in [-1, 1], with sides divisible by 16."""
 
-from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.card import GeneratorSpec, HopperCard, MorphSpec, PatchSpec, ResNetSpec, UNetSpec
+from hopmix.models.card import (
+    GeneratorSpec,
+    HopperCard,
+    MorphSpec,
+    PatchSpec,
+    ProbeSpec,
+    ResNetSpec,
+    UNetSpec,
+)
 from hopmix.models.finder import Finder
+from hopmix.models.resnet import OnResNet
 
 SLOPE = 0.2
 
@@ -219,6 +226,25 @@ class PatchDiscriminator(nn.Sequential):
                 _randomise(conv.weight, 0.02)
 
 
+class HybridProbe(OnResNet):
+    """A hybrid discriminator that knows what things look like: only its heads are trained."""
+
+    def __init__(self, spec: ProbeSpec, targets: tuple[int, ...]) -> None:
+        w0, w1, w2, w = spec.widths
+        super().__init__(w0, w1, w2)
+        self.heads = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(w2, w, 3, 1, 1), nn.ReLU(), nn.Conv2d(w, 1, 3, 1, 1))
+            if domain in targets
+            else nn.Module()
+            for domain in (0, 1)
+        )
+
+    def read(self, images: Tensor, target: int) -> Tensor:
+        """How far each image has come toward `target`, not yet clamped to [0, 1]."""
+        scores: Tensor = self.heads[target](self.features(F.avg_pool2d(images, 2)))
+        return scores.float().mean((1, 2, 3))
+
+
 def _generator(spec: GeneratorSpec) -> nn.Module:
     match spec:
         case ResNetSpec():
@@ -235,21 +261,20 @@ class Hopper(nn.Module):
     def __init__(self, card: HopperCard) -> None:
         super().__init__()
         self.card = card
-        self.generators = self._for_each_target(partial(_generator, card.generator))
-        self.hybrid: nn.Module | None = None
-        if card.hybrid:
-            build = partial(PatchDiscriminator, card.hybrid)
-            self.hybrid = self._for_each_target(build) if card.hybrid_per_direction else build()
+        self.generators = nn.ModuleList(
+            _generator(card.generator) if domain in card.targets else nn.Module()
+            for domain in (0, 1)
+        )
+        self.hybrid: PatchDiscriminator | HybridProbe | None = None
+        if isinstance(card.hybrid, ProbeSpec):
+            self.hybrid = HybridProbe(card.hybrid, card.targets)
+        elif card.hybrid:
+            self.hybrid = PatchDiscriminator(card.hybrid)
         self.finder = Finder(card.finder.widths) if card.finder else None
-
-    def _for_each_target(self, build: Callable[[], nn.Module]) -> nn.ModuleList:
-        return nn.ModuleList(build() if d in self.card.targets else nn.Module() for d in (0, 1))
 
     def hybridness(self, target: int) -> "Hybridness | None":
         """What reads images' progress toward domain `target`, if the model can tell."""
-        if isinstance(self.hybrid, nn.ModuleList):
-            return Hybridness(self.hybrid[target], rising=True)
-        return Hybridness(self.hybrid, rising=target == 1) if self.hybrid else None
+        return Hybridness(self.hybrid, target) if self.hybrid else None
 
     def chain(self, images: Tensor, target: int, hops: int) -> list[Tensor]:
         """`images`, then their frame after each hop toward domain `target`."""
@@ -260,18 +285,17 @@ class Hopper(nn.Module):
 
 
 class Hybridness(nn.Module):
-    """A hybrid discriminator's reading of each image: 0 at the source domain, 1 at the target.
+    """A hybrid discriminator's reading of each image: 0 at the source domain, 1 at `target`."""
 
-    `rising` says that its scores grow toward the target.
-    """
-
-    def __init__(self, discriminator: nn.Module, rising: bool) -> None:
+    def __init__(self, hybrid: PatchDiscriminator | HybridProbe, target: int) -> None:
         super().__init__()
-        self.discriminator, self.rising = discriminator, rising
+        self.hybrid, self.target = hybrid, target
 
     def forward(self, images: Tensor) -> Tensor:
-        score: Tensor = self.discriminator(images).float().mean((1, 2, 3)).clamp(0, 1)
-        return score if self.rising else 1 - score
+        if isinstance(self.hybrid, HybridProbe):
+            return self.hybrid.read(images, self.target).clamp(0, 1)
+        toward_b: Tensor = self.hybrid(images).float().mean((1, 2, 3)).clamp(0, 1)
+        return toward_b if self.target else 1 - toward_b
 
 
 class Hop(nn.Module):

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from hopmix.models import folder, places
-from hopmix.models.card import HopperCard, Provenance
+from hopmix.models.card import Provenance
 from hopmix.models.errors import InputError
-from hopmix.models.ganhopper import Hopper
+from hopmix.models.ganhopper import Hopper, HybridProbe
 
 
 def attach_finder(model_folder: Path, start: Hopper | None = None) -> None:
@@ -34,14 +34,14 @@ def load_hopper(path: Path) -> Hopper:
 
 
 def join(forth: Hopper, back: Hopper, command: str) -> Hopper:
-    """A model that moves toward the second domain of `forth`, and toward that of `back`."""
+    """`forth`, given the way back from a model that moves from its second domain to its first."""
     a, b = forth.card, back.card
     if a.domains != b.domains[::-1]:
         raise InputError(
             f"one model moves from {' to '.join(a.domains)} and the other from "
             f"{' to '.join(b.domains)}: give two that go opposite ways"
         )
-    if not (a.hybrid_per_direction and b.hybrid_per_direction):
+    if not (isinstance(forth.hybrid, HybridProbe) and isinstance(back.hybrid, HybridProbe)):
         raise InputError("only models of the morph preset can be joined")
     if a.windows != b.windows[::-1]:
         raise InputError(
@@ -58,12 +58,9 @@ def join(forth: Hopper, back: Hopper, command: str) -> Hopper:
         minutes=round(a.training.minutes + b.training.minutes, 1),
     )
     changes = {"reversible": True, "training": training, "quality": {}, "int8": False}
-    card: HopperCard = a.model_copy(update=changes)
-    model = Hopper(card)
-    model.finder = forth.finder
-    for target, half in enumerate((back, forth)):
-        for networks in ("generators", "hybrid"):
-            model.get_submodule(networks).add_module(
-                str(target), half.get_submodule(f"{networks}.1")
-            )
-    return model
+    ours, theirs = (model.get_parameter("hybrid.stem.0.weight") for model in (forth, back))
+    if not ours.allclose(theirs, 1e-2, 1e-3):
+        raise InputError("the two models differ in backbone: train them alike")
+    forth.card = a.model_copy(update=changes)
+    forth.generators[0], forth.hybrid.heads[0] = back.generators[1], back.hybrid.heads[1]
+    return forth

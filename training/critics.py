@@ -14,7 +14,9 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
 from hopmix.models.card import PatchSpec
+from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import SLOPE, PatchDiscriminator
+from hopmix.models.resnet import OnResNet
 from hopmix.training.pretrained import imagenet_input, load_pretrained
 
 Views = list[Tensor]
@@ -51,6 +53,25 @@ class Viewer(nn.Module):
             features = stage(features)
             views.append(features)
         return views
+
+    @torch.no_grad()
+    def copy_into(self, network: OnResNet) -> None:
+        """Start `network` from this ResNet, with ImageNet's normalisation in its first layer."""
+        assert self.resnet
+        blocks = [block for stage in self.resnet.encoder.stages for block in stage.layers]
+        parts = [self.resnet.embedder, *(p for b in blocks[:5] for p in (b.layer, b.shortcut))]
+        theirs, ours = (
+            [m for part in each for m in part.modules() if isinstance(m, nn.Conv2d)]
+            for each in (parts, [network.stem, network.body])
+        )
+        if [conv.weight.shape for conv in ours] != [conv.weight.shape for conv in theirs]:
+            raise InputError("backbone: it needs the layout of ResNet-18")
+        for own, conv in zip(ours, theirs, strict=True):
+            own.load_state_dict(conv.state_dict())
+        weight, bias = ours[0].parameters()
+        shift = imagenet_input(torch.zeros(1, 3, 1, 1))
+        bias.add_((weight * shift).sum((1, 2, 3)))
+        weight.mul_(imagenet_input(torch.ones(1, 3, 1, 1)) - shift)
 
 
 def together(network: Callable[[Any], Views], batches: Sequence[Any]) -> list[Views]:

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.card import FinderCard, FinderSpec, Landmarks
-from hopmix.models.errors import InputError
 from hopmix.models.finder import Finder, find
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.models.subjects import STRIDE, Subject, cell_centres, search_size
@@ -23,7 +22,6 @@ from hopmix.training.critics import Viewer
 from hopmix.training.data import fingerprint, split
 from hopmix.training.finder_views import CROP, DISTANCES, random_crop, recoloured
 from hopmix.training.points import Example, load_examples
-from hopmix.training.pretrained import IMAGENET_MEAN, IMAGENET_STD
 from hopmix.training.shelf import Shelf
 from hopmix.training.trainer import (
     Review,
@@ -87,7 +85,8 @@ class FinderTrainer:
             widths=(w0, w1, w2, HEAD_WIDTH), landmarks=recipe.landmarks, threshold=recipe.threshold
         )
         self.network = Finder(self.spec.widths)
-        _start_from_resnet(self.network, resnet)
+        resnet.copy_into(self.network)
+        self.network.get_parameter("head.4.bias").data[0] = -4  # few cells hold a subject
         self.network.stem.requires_grad_(False)  # its edges and colours serve any subject
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = Average(self.network, recipe.average)
@@ -150,28 +149,6 @@ class FinderTrainer:
 def placing_error(found: Subject, wanted: Subject) -> float:
     """How far the worse of the two points is out, as a share of their distance."""
     return max(abs(found.first - wanted.first), abs(found.second - wanted.second)) / wanted.distance
-
-
-@torch.no_grad()
-def _start_from_resnet(finder: Finder, resnet: Viewer) -> None:
-    """Copy its kernels, and fold ImageNet's normalisation into the first."""
-    assert resnet.resnet
-    blocks = [block for stage in resnet.resnet.encoder.stages for block in stage.layers]
-    parts = [resnet.resnet.embedder, *(p for b in blocks[:5] for p in (b.layer, b.shortcut))]
-    theirs, ours = (
-        [m for part in each for m in part.modules() if isinstance(m, nn.Conv2d)]
-        for each in (parts, [finder.stem, finder.body])
-    )
-    if [conv.weight.shape for conv in ours] != [conv.weight.shape for conv in theirs]:
-        raise InputError("backbone: a finder needs the layout of ResNet-18")
-    for own, conv in zip(ours, theirs, strict=True):
-        own.load_state_dict(conv.state_dict())
-    first, last = ours[0], finder.get_parameter("head.4.bias")
-    assert first.bias is not None
-    mean, std = (torch.tensor(v).view(3, 1, 1) for v in (IMAGENET_MEAN, IMAGENET_STD))
-    first.weight /= 2 * std
-    first.bias -= (first.weight * (2 * mean - 1)).sum((1, 2, 3))
-    last[0] = -4  # few cells hold a subject
 
 
 def _targets(subjects: Sequence[Subject]) -> np.ndarray:

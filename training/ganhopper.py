@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard, UNetSpec
-from hopmix.models.ganhopper import Hopper, UNetGenerator
+from hopmix.models.ganhopper import Hopper, PatchDiscriminator, UNetGenerator
 from hopmix.models.tensors import best_precision
 from hopmix.training import losses, ranks
 from hopmix.training.average import Average
@@ -62,7 +62,7 @@ class HopperTrainer:
         self.model = Hopper(recipe.card((a.window, b.window)))
         if start and start.model:
             inherit_hopper(self.model, start.model)
-        assert self.model.hybrid is not None
+        assert isinstance(self.model.hybrid, PatchDiscriminator)
         self.hybrid = self.model.hybrid
         self.critics = nn.ModuleList(Critic(recipe.critic, self.viewer.widths) for _ in "AB")
         self.guides = nn.ModuleList()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hopmix.models.card import HopperCard
-from hopmix.models.ganhopper import Hopper
+from hopmix.models.ganhopper import Hopper, HybridProbe
 from hopmix.models.tensors import best_precision
 from hopmix.training.average import Average
 from hopmix.training.data import fingerprint
@@ -45,6 +45,10 @@ class MorphTrainer:
         self.backbones = Backbones(recipe.backbone, recipe.transformer, recipe.layers)
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window)))
+        hybrid = self.model.hybrid
+        assert isinstance(hybrid, HybridProbe)
+        self.backbones.resnet.copy_into(hybrid)
+        hybrid.requires_grad_(False).heads.requires_grad_(True)
         if start and start.model:
             inherit_hopper(self.model, start.model)
         for network in (self.backbones, self.model):

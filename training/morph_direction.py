@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopmix.models.ganhopper import Hopper, MorphGenerator
+from hopmix.models.ganhopper import Hopper, HybridProbe, MorphGenerator
 from hopmix.training import losses
 from hopmix.training.domains import Framing
 from hopmix.training.morph_critics import SHALLOW, Backbones, FeatureCritic, Features, Replay
@@ -37,11 +37,11 @@ class Direction:
         framing: Framing,
         photos: Sequence[list[Shelved]],
     ) -> None:
-        generator, hybridness = model.generators[target], model.hybridness(target)
+        generator, hybrid = model.generators[target], model.hybrid
         assert isinstance(generator, MorphGenerator)
-        assert hybridness
+        assert isinstance(hybrid, HybridProbe)
         self.recipe, self.backbones, self.framing = recipe, backbones, framing
-        self.generator, self.hybrid = generator, hybridness.discriminator
+        self.generator, self.hybrid, self.target = generator, hybrid, target
         self.sources, self.targets = photos[1 - target], photos[target]
         self.device = device = next(generator.parameters()).device
         self.critic = FeatureCritic(backbones)
@@ -57,7 +57,7 @@ class Direction:
             self.optimizers["muon"] = KernelMuon(kernels, decay=0.01, momentum=0.85)
         # The critic's rate never decays: it has to stay ahead of the generator to the end.
         self.critic_adam = adam(self.critic.parameters(), recipe.critic_rate, (0.0, 0.99))
-        self.hybrid_adam = adam(self.hybrid.parameters())
+        self.hybrid_adam = adam(hybrid.heads[target].parameters())
         self.parts: dict[str, Stateful] = {
             "critic": self.critic,
             **self.optimizers,
@@ -161,7 +161,7 @@ class Direction:
     def _update_hybrid(self, images: Tensor, labels: Tensor) -> Tensor:
         """No gradient reaches the generator from here, so it cannot learn to fake a reading."""
         with mixed_precision(self.device):
-            readings = self.hybrid(images).float().mean((1, 2, 3))
+            readings = self.hybrid.read(images, self.target)
         loss = F.mse_loss(readings, labels)
         descend([loss], self.hybrid, self.hybrid_adam)
         return loss

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from hopmix.models.card import MAX_HOPS, HopperCard, MorphSpec, PatchSpec
+from hopmix.models.card import MAX_HOPS, HopperCard, MorphSpec, ProbeSpec
 from hopmix.models.deep import Window
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.domains import Augment
@@ -37,7 +37,7 @@ class MorphRecipe(Schema):
     overshoot: BelowOne
     batch: PositiveInt
     generator: MorphSpec
-    hybrid: PatchSpec
+    hybrid: ProbeSpec
     backbone: str = Field(min_length=1)
     transformer: str
     layers: tuple[PositiveInt, ...] = Field(min_length=1)
@@ -64,7 +64,6 @@ class MorphRecipe(Schema):
             hops=self.hops,
             generator=self.generator,
             hybrid=self.hybrid,
-            hybrid_per_direction=True,
             reversible=self.reversible,
             windows=windows,
         )

@@ -1,3 +1,3 @@
-from hopmix.app.cli import main
+from hopmix.app.cli.main import main
 
 raise SystemExit(main())

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from pydantic import DirectoryPath, Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from hopmix.models.decoding import MAX_PIXELS
 from hopmix.models.errors import InputError
+from hopmix.models.files.open import MAX_PIXELS
 from hopmix.models.schema import explain
 
 PREFIX = "HOPMIX_"

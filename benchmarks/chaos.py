@@ -19,9 +19,9 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from tests import toys
-from tests.cluster import cluster
-from tests.serving import metric, saved, serving, wait_for
+from tests.support import toys
+from tests.support.cluster import cluster
+from tests.support.serving import metric, saved, serving, wait_for
 
 CALLERS, CALM_SECONDS = 12, (2, 6)
 PHOTOS = [saved(toys.photo(128, 128, seed), "JPEG") for seed in range(8)]

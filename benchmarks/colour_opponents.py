@@ -13,17 +13,17 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from hopmix.app.cli import main as hopmix
-from hopmix.models import folder
-from hopmix.models.colours import picture
-from hopmix.models.images import read_photo
-from hopmix.models.listing import list_files
+from hopmix.app.cli.main import main as hopmix
+from hopmix.models import weights
+from hopmix.models.files.listing import list_files
+from hopmix.models.files.photos import read_photo
+from hopmix.models.files.preview import picture
 from hopmix.models.modalities import Picture
 from hopmix.models.tensors import from_bytes
+from hopmix.training.backbones import imagenet_input, load_pretrained
 from hopmix.training.data import read_all, require_none
 from hopmix.training.grids import map_grid
-from hopmix.training.predict import predict
-from hopmix.training.pretrained import imagenet_input, load_pretrained
+from hopmix.training.mixmatch.predict import predict
 from hopmix.training.recipe import RECIPES
 
 SIZE, STEPS = (64, 64), 800
@@ -76,7 +76,7 @@ def main(flowers, out):
         assert not hopmix(
             [*map(str, command), f"--recipe={RECIPES}/colour-opponents.toml", *settings]
         )
-        model = folder.load(out / name)
+        model = weights.load(out / name)
         answers = [predict(model, "theta2", "theta3", views(photo)["theta2"]) for photo in test]
         results[f"{name} pseudo-pairs"] = answers
 

@@ -16,13 +16,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.load import spread
 from benchmarks.peers import paper_model
 from hopmix.app.settings import Settings
-from hopmix.models import folder, places
-from hopmix.models.ganhopper import Hop
+from hopmix.models import folders, weights
+from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.engine import Engine
+from hopmix.worker.engine.engine import Engine
 from hopmix.worker.protocol import Hops
 from hopmix.worker.scheduler import Chain
-from tests.toys import photo
+from tests.support.toys import photo
 
 ROUNDS, HOPS = 5, 4
 
@@ -71,7 +71,7 @@ def main():
         engine.threads,
         matrix_rate(engine.device, engine.threads),
     )
-    models = {"paper": paper_model(), "cat2dog": folder.load(places.SHIPPED / "cat2dog")}
+    models = {"paper": paper_model(), "cat2dog": weights.load(folders.SHIPPED / "cat2dog")}
     steps = {name: engine.load(copy.deepcopy(model), lazily=True) for name, model in models.items()}
     cases = [("paper", 128, 1), ("paper", 256, 1), *(("cat2dog", s, 1) for s in (128, 512, 1024))]
     cases += [("paper", 128, 64), ("cat2dog", 128, 64)] * engine.on_cuda

@@ -19,10 +19,10 @@ import numpy as np
 
 from benchmarks.load import cats
 from hopmix.app.client import AsyncClient
-from hopmix.worker import cpu
-from hopmix.worker.steps import Served
-from tests import toys
-from tests.serving import HOPMIX, psnr, serving
+from hopmix.worker.engine import cpu
+from hopmix.worker.engine.steps import Served
+from tests.support import toys
+from tests.support.serving import HOPMIX, psnr, serving
 
 
 def train(device, root):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hopmix.models import places
-from hopmix.models.maps import depth_image
-from hopmix.training.evaluate_maps import evaluate_maps
-from tests.serving import opened, saved, serving
+from hopmix.models import folders
+from hopmix.models.files.maps import depth_image
+from hopmix.training.mixmatch.evaluate import evaluate_maps
+from tests.support.serving import opened, saved, serving
 
 
 def predict(http, source, target, values, fov, anchor):
@@ -25,7 +25,7 @@ def predict(http, source, target, values, fov, anchor):
 
 
 def main(data, *holes):
-    card = places.read_card(places.SHIPPED / "indoor")
+    card = folders.read_card(folders.SHIPPED / "indoor")
     with serving() as server:
         report = evaluate_maps(card, partial(predict, server.http), data, holes)
     print(report.markdown())

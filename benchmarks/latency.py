@@ -17,12 +17,12 @@ from benchmarks.engine import HOPS, engine_chains, milliseconds
 from benchmarks.load import Call, cats, load, spread
 from hopmix.app.client import Client
 from hopmix.app.settings import usable_cores
-from hopmix.models import folder, places
-from hopmix.models.images import read_photo
-from hopmix.models.png import write_png
-from hopmix.worker.engine import Engine
-from tests import toys
-from tests.serving import HOPMIX, metric, saved, serving
+from hopmix.models import folders, weights
+from hopmix.models.files.photos import read_photo
+from hopmix.models.files.png import write_png
+from hopmix.worker.engine.engine import Engine
+from tests.support import toys
+from tests.support.serving import HOPMIX, metric, saved, serving
 
 FILES = 1000
 
@@ -126,7 +126,7 @@ def clients(url, chain_ms):
 def main():
     engine = Engine("auto", "auto", usable_cores())
     step, pixels = (
-        engine.load(folder.load(places.SHIPPED / "cat2dog")),
+        engine.load(weights.load(folders.SHIPPED / "cat2dog")),
         np.asarray(toys.photo(128, 128)),
     )
     chain = partial(engine_chains, engine, step, [pixels])

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.load import Call, load
-from hopmix.worker.store import connect
-from tests import toys
-from tests.serving import saved, serving
+from hopmix.worker.queue.store import connect
+from tests.support import toys
+from tests.support.serving import saved, serving
 
 STAGES = 5
 

@@ -23,14 +23,14 @@ from PIL import Image
 from rq import Queue, SimpleWorker
 from torch import nn
 
-from hopmix.app import render
-from hopmix.app.predictions import PredictionOptions, PredictionRequest
 from hopmix.app.settings import Settings, usable_cores
-from hopmix.models import folder, places
-from hopmix.models.ganhopper import Hop
-from hopmix.models.images import with_short_side
-from hopmix.models.mixmatch import translate
-from hopmix.models.signals import to_answer
+from hopmix.app.tasks import formats
+from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest
+from hopmix.models import folders, weights
+from hopmix.models.files.photos import with_short_side
+from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.mixmatch.networks import translate
+from hopmix.models.mixmatch.signals import to_answer
 from hopmix.models.tensors import from_bytes, to_bytes
 from hopmix.worker.protocol import Frame
 
@@ -79,7 +79,7 @@ def chain(hop, pixels, device, tuned):
 class Hops(litserve.LitAPI):
     def setup(self, device):
         torch.set_num_threads(self.threads)
-        self.hop = Hop(folder.load(self.path), 1).to(device)
+        self.hop = Hop(weights.load(self.path), 1).to(device)
         if self.tuned:
             torch._inductor.config.freezing = True
             hop = with_group_norms(self.hop).to(memory_format=torch.channels_last)
@@ -104,7 +104,7 @@ class Prediction(litserve.LitAPI):
 
     def setup(self, device):
         torch.set_num_threads(self.threads)
-        self.model = folder.load(self.path).to(device)
+        self.model = weights.load(self.path).to(device)
 
     def predict(self, request):
         card, options = self.model.card, PredictionOptions(fov=request["fov"])
@@ -115,11 +115,11 @@ class Prediction(litserve.LitAPI):
         with torch.inference_mode():
             signal = translate(self.model, "depth", "seg", maps, tangents)
         values = order.values(Frame(1, to_answer(signal, order.ticket.target)[0].cpu().numpy()))
-        return {"image": png(render.map_image(values, order.ticket.target))}
+        return {"image": png(formats.map_image(values, order.ticket.target))}
 
 
 def serve_with_litserve(kind, path, port, workers, batch, device):
-    if places.read_card(path).kind == "ganhopper":
+    if folders.read_card(path).kind == "ganhopper":
         api = Hops(stream=True, max_batch_size=batch, batch_timeout=0.002 * (batch > 1))
     else:
         api = Prediction()
@@ -137,7 +137,7 @@ def serve_with_litserve(kind, path, port, workers, batch, device):
 
 @cache
 def resident(path, device):
-    return Hop(folder.load(Path(path)), 1).to(device), redis.from_url(os.environ["REDIS_URL"])
+    return Hop(weights.load(Path(path)), 1).to(device), redis.from_url(os.environ["REDIS_URL"])
 
 
 def rq_job(path, device, request, key):

@@ -25,13 +25,13 @@ import torch
 
 from benchmarks.load import Call, cats, load, spread
 from hopmix.app.settings import usable_cores
-from hopmix.models import folder, places
-from hopmix.models.ganhopper import Hopper
-from hopmix.training.hopper_recipe import HopperRecipe
+from hopmix.models import folders, weights
+from hopmix.models.ganhopper.networks import Hopper
+from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.recipe import load_recipe
-from tests import toys
-from tests.cluster import cluster
-from tests.serving import metric, running, saved, serving, wait_for
+from tests.support import toys
+from tests.support.cluster import cluster
+from tests.support.serving import metric, running, saved, serving, wait_for
 
 ROUNDS, SECONDS = 5, 2.5
 ROOT = Path(__file__).parents[1]
@@ -199,8 +199,8 @@ def main():
     with tempfile.TemporaryDirectory() as models:
         for case in args.cases:
             if case == "paper":
-                folder.save(path := Path(models, case), (model := paper_model()).card, model)
-            compare(path if case == "paper" else places.SHIPPED / case, args.device, args.rounds)
+                weights.save(path := Path(models, case), (model := paper_model()).card, model)
+            compare(path if case == "paper" else folders.SHIPPED / case, args.device, args.rounds)
 
 
 if __name__ == "__main__":

@@ -15,19 +15,19 @@ from torch.nn import functional as F
 
 from benchmarks.peers import paper_model
 from hopmix.app.client import Client
-from hopmix.models import folder, places
-from hopmix.models.listing import list_files
-from hopmix.training.domains import PLAIN, Framing, load_domains
-from hopmix.training.shelf import Shelf
-from hopmix.training.trainer import mixed_precision, seed_everything, set_rate
-from tests.serving import psnr
+from hopmix.models import folders, weights
+from hopmix.models.files.listing import list_files
+from hopmix.training.disk_cache import Shelf
+from hopmix.training.ganhopper.data import PLAIN, Framing, load_domains
+from hopmix.training.run.trainer import mixed_precision, seed_everything, set_rate
+from tests.support.serving import psnr
 
 STEPS = 500
 
 
 def imitation(data, out):
     teacher, model, framing = (
-        folder.load(places.SHIPPED / "cat2dog"),
+        weights.load(folders.SHIPPED / "cat2dog"),
         paper_model(),
         Framing(128, False),
     )
@@ -42,7 +42,7 @@ def imitation(data, out):
         with mixed_precision(photo.device):
             F.l1_loss(student(before).float(), after).backward()
         optimizer.step(), optimizer.zero_grad()
-    folder.save(out, model.card, model)
+    weights.save(out, model.card, model)
     return str(out)
 
 
@@ -75,7 +75,7 @@ def main():
     if args.model == "paper":
         with tempfile.TemporaryDirectory() as out:
             return compare(imitation(args.data, Path(out)), {"B": a[:20]}, args.size)
-    domains = places.read_card(places.locate(args.model)).domains
+    domains = folders.read_card(folders.locate(args.model)).domains
     return compare(args.model, dict(zip(domains, (b, a), strict=True)), args.size)
 
 

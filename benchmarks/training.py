@@ -19,12 +19,12 @@ from benchmarks.engine import milliseconds
 from benchmarks.load import spread
 from hopmix.app.settings import usable_cores
 from hopmix.models.tensors import from_bytes, pick_device
-from hopmix.training.ganhopper import HopperTrainer
-from hopmix.training.hopper_recipe import HopperRecipe
-from hopmix.training.mixmatch import MixMatchTrainer
+from hopmix.training.ganhopper.recipe import HopperRecipe
+from hopmix.training.ganhopper.trainer import HopperTrainer
+from hopmix.training.mixmatch.recipe import MixMatchRecipe
+from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.recipe import load_recipe
-from hopmix.training.routes import MixMatchRecipe
-from tests import toys
+from tests.support import toys
 
 ROUNDS = 7
 
@@ -32,8 +32,8 @@ ROUNDS = 7
 @contextmanager
 def in_fp32():
     with (
-        patch("hopmix.training.trainer.best_precision", return_value="fp32"),
-        patch("hopmix.training.ganhopper.best_precision", return_value="fp32"),
+        patch("hopmix.training.run.trainer.best_precision", return_value="fp32"),
+        patch("hopmix.training.ganhopper.trainer.best_precision", return_value="fp32"),
     ):
         yield
 
@@ -49,10 +49,13 @@ def plainly():
     with (
         in_fp32(),
         patch("torch.channels_last", torch.contiguous_format),
-        patch("hopmix.training.domains.from_bytes", lambda pixels: from_bytes(pixels).contiguous()),
-        patch("hopmix.training.muon._rows", lambda kernel: kernel.flatten(1)),
-        patch("hopmix.training.critics.fuse_conv_bn_eval", nn.Sequential),
-        patch("hopmix.training.ganhopper.together", one_by_one),
+        patch(
+            "hopmix.training.ganhopper.data.from_bytes",
+            lambda pixels: from_bytes(pixels).contiguous(),
+        ),
+        patch("hopmix.training.run.muon._rows", lambda kernel: kernel.flatten(1)),
+        patch("hopmix.training.ganhopper.discriminators.fuse_conv_bn_eval", nn.Sequential),
+        patch("hopmix.training.ganhopper.trainer.together", one_by_one),
         patch.multiple(torch.optim, Adam=stock(torch.optim.Adam), AdamW=stock(torch.optim.AdamW)),
     ):
         yield

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hopmix.models import places
-from hopmix.models.colours import picture
-from hopmix.training.camera import rotation
-from tests.serving import frames, opened, serving, translate
+from hopmix.models import folders
+from hopmix.models.files.preview import picture
+from hopmix.training.mixmatch.augment import rotation
+from tests.support.serving import frames, opened, serving, translate
 
 STATIC, DOCS = Path("app/static"), Path("docs")
 
@@ -64,7 +64,7 @@ def main():
         depth = (STATIC / "room-depth.png").read_bytes()
         answer = server.http.post("/zero-pair/depth-to-seg?format=preview", content=depth)
         metres = np.asarray(opened(depth)) / np.float32(1000)
-        scale = places.read_card(places.SHIPPED / "indoor").modalities["depth"]
+        scale = folders.read_card(folders.SHIPPED / "indoor").modalities["depth"]
         side_by_side([picture(metres, scale), opened(answer.content)], DOCS / "room.jpg")
 
 

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from hopmix.models.deep import Window
+from hopmix.models.files.high_bit_depth import Window
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import Schema
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from hopmix.models.errors import InputError
-from hopmix.models.folder import Model
-from hopmix.models.ganhopper import Hop, Hopper
-from hopmix.models.mixmatch import MixMatch, translate
+from hopmix.models.folders import replacing
+from hopmix.models.ganhopper.networks import Hop, Hopper
+from hopmix.models.mixmatch.networks import MixMatch, translate
 from hopmix.models.modalities import Categorical, Metric
-from hopmix.models.places import replacing
+from hopmix.models.weights import Model
 
 
 class Route(nn.Module):

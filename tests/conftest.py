@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from hopmix.models import folder
-from tests import toys
-from tests.serving import serving
+from hopmix.models import weights
+from tests.support import toys
+from tests.support.serving import serving
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -20,7 +20,7 @@ def models(tmp_path_factory):
     made = {"toy": toys.hopper(hybrid=False), "slow": toys.hopper(32, 4), "broken": toys.hopper()}
     made["broken"].generators[1][-2].weight.fill_(torch.nan)
     for name, model in made.items():
-        folder.save(root / name, model.card, model)
+        weights.save(root / name, model.card, model)
     (root / "damaged").mkdir()
     (root / "damaged" / "model.json").write_text("{")
     return root

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from hopmix.training.figures import Figure
+from hopmix.training.ganhopper.metrics import Figure
 
 Row = dict[str, float | Figure]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hopmix.models import folder, places
+from hopmix.models import folders, weights
 from hopmix.models.card import Card
 from hopmix.worker.protocol import Task
 from hopmix.worker.scheduler import Step
@@ -29,7 +29,7 @@ class Version:
 class Catalog:
     """One thread may `refresh` while others read: it replaces `versions` whole."""
 
-    def __init__(self, directory: Path | None, load: Callable[[folder.Model], Step]) -> None:
+    def __init__(self, directory: Path | None, load: Callable[[weights.Model], Step]) -> None:
         self.directory, self.load = directory, load
         self.versions: Mapping[str, list[Version]] = {}
         """By name, the newest first."""
@@ -49,13 +49,13 @@ class Catalog:
         return next((v.step for v in versions if v.card.digest == task.digest), None)
 
     def refresh(self) -> None:
-        paths = places.model_folders(self.directory)
+        paths = folders.model_folders(self.directory)
         for name in self._seen.keys() - paths.keys():
             del self._seen[name]
             self._replace(name, None)
             log.info("No longer serving %s", name)
         for name, path in paths.items():
-            stamp = [*map(_stamp, [path / places.CARD_FILE, *sorted(path.glob("*.safetensors"))])]
+            stamp = [*map(_stamp, [path / folders.CARD_FILE, *sorted(path.glob("*.safetensors"))])]
             if self._seen.get(name) != stamp:
                 self._seen[name] = stamp
                 self._reload(name, path)
@@ -69,7 +69,7 @@ class Catalog:
     def _reload(self, name: str, path: Path) -> None:
         try:
             name.encode()  # a name must fit in JSON
-            model = folder.load(path)
+            model = weights.load(path)
             self._replace(name, Version(model.card, self.load(model)))
             log.info("Serving %s, weights %s", name, model.card.digest)
         except Exception as error:  # whatever is wrong with one folder must harm no other

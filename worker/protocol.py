@@ -9,8 +9,8 @@ from pydantic import Field, PositiveInt, TypeAdapter
 
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, Card, HopperCard, MixMatchCard, Tangents
 from hopmix.models.errors import InputError
-from hopmix.models.images import Size
-from hopmix.models.resample import Map
+from hopmix.models.files.photos import Size
+from hopmix.models.files.resize import Map
 from hopmix.models.schema import Schema
 
 CardT = TypeVar("CardT", HopperCard, MixMatchCard)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from hopmix.models.images import Size
+from hopmix.models.files.photos import Size
 from hopmix.worker.protocol import Failure, Frame, Inputs, Task, pixels
 
 MAX_CHAINS = 256

@@ -1,0 +1,88 @@
+"""One request, and the server's parts that it uses."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Annotated, Any, TypeVar
+
+import anyio
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from hopmix.app.api.jobs import Job, Jobs, Order, Ticket
+from hopmix.app.api.tracing import Trace
+from hopmix.app.api.uploads import Uploads, read_upload
+from hopmix.app.settings import Settings
+from hopmix.models.files.open import MAX_PIXELS
+from hopmix.worker.protocol import CardT, pick_card
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    request: Request
+    trace: Trace
+    settings: Settings
+    uploads: Uploads
+    jobs: Jobs
+    cleanup: AsyncExitStack
+    """Closed when the response ends, or the caller hangs up."""
+
+    async def card(self, model: str, kind: type[CardT]) -> CardT:
+        card = pick_card(await self.jobs.cards(), model, kind)
+        self.trace.model = model
+        return card
+
+    async def reopened(self, job: str, ticket: Ticket, file: IO[bytes]) -> Job:
+        def read(limit: int) -> Order:
+            return ticket.reopen(file, limit, read_upload)
+
+        return Job(job, await self.uploads.decode(read, MAX_PIXELS))
+
+    async def unless_gone(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await `work`, but give up if the caller does; a handler alone would not notice."""
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            scope.cancel()
+
+        # anyio's scope, since asyncio's own cancelling would not wait for a thread that has a lane.
+        with anyio.CancelScope() as scope:
+            watcher = asyncio.create_task(watch())
+            try:
+                return await work()
+            finally:
+                watcher.cancel()
+        raise ClientDisconnect
+
+    def stream(
+        self, chunks: AsyncIterator[bytes], headers: Mapping[str, str], media_type: str
+    ) -> Response:
+        return _Stream(self, chunks, 200, headers, media_type)
+
+
+class _Stream(StreamingResponse):
+    """It ends when its caller goes, at a fraction of the cost of Starlette's own task group."""
+
+    def __init__(self, exchange: Exchange, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.exchange = exchange
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await self.exchange.unless_gone(partial(self.stream_response, send))
+
+
+async def _exchange(request: Request) -> AsyncIterator[Exchange]:
+    state, trace = request.app.state, request.state.trace
+    async with AsyncExitStack() as cleanup:
+        yield Exchange(request, trace, state.settings, state.uploads, state.jobs, cleanup)
+
+
+ExchangeDep = Annotated[Exchange, Depends(_exchange)]

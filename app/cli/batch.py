@@ -1,0 +1,166 @@
+"""`hopmix translate`, `predict` and `models`: the client, on files and folders."""
+
+import argparse
+import asyncio
+import errno
+import os
+import sys
+import zlib
+from collections.abc import Callable, Sequence, Set
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from hopmix.app.cli.flags import given_flags
+from hopmix.app.cli.output_folder import Item, Outputs, Parts, opened_outputs
+from hopmix.app.client import AsyncClient, HopmixError
+from hopmix.app.settings import Settings, usable_cores
+from hopmix.app.tasks import formats
+from hopmix.app.tasks.translate import ChainOptions, ChainRequest
+from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest, split_route
+from hopmix.models.card import Card, HopperCard, MixMatchCard
+from hopmix.models.errors import InputError
+from hopmix.models.files.listing import MAP_SUFFIXES, SUFFIXES
+from hopmix.models.schema import validated
+from hopmix.worker.protocol import Failure
+
+Make = Callable[[Path], Parts]
+
+AT_ONCE = 4
+"""Files in flight for each core, which fills a GPU's batch on a machine that can feed it."""
+
+
+def run(args: argparse.Namespace) -> None:
+    async def main() -> None:
+        setup: dict[str, Any] = {name: vars(args).get(name) for name in ("models", "device")}
+        async with AsyncClient(args.url, **setup) as client:
+            await COMMANDS[args.command](client, args)
+
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's would spin on the codecs' cores
+    sys.setswitchinterval(0.0002)  # or the engine waits 5 ms for the GIL after a 2 ms hop
+    try:
+        asyncio.run(main())
+    except (HopmixError, Failure) as error:
+        raise InputError(error.detail) from error
+
+
+async def _models(client: AsyncClient, args: argparse.Namespace) -> None:
+    rows = [
+        (name, _routes(card), card.description) for name, card in (await client.models()).items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, routes, description in rows:
+        print(f"{name:{widths[0]}}  {routes:{widths[1]}}  {description}".rstrip())
+
+
+def _routes(card: Card) -> str:
+    if isinstance(card, MixMatchCard):
+        return f"predict {', '.join(card.modalities)}"
+    domains = (" ↔ " if card.reversible else " → ").join(card.domains)
+    return f"translate {domains}, {card.hops} × {card.size} px"
+
+
+async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
+    given = given_flags(args, *sorted(ChainOptions.model_fields.keys() - {"format"}))
+    options = validated(ChainOptions, given)
+    card = await client.card(options.model, HopperCard)
+    ChainRequest.check(card, options, Settings.model_construct())
+    encoding = options.encoding or "png"
+
+    async def frames(path: Path) -> Parts:
+        async for frame in client.translate(path, **given):
+            yield f"/{formats.frame_name(frame.hop, encoding)}", frame.data
+
+    async def picture(path: Path) -> Parts:
+        yield "", await client.render(path, args.format, **given)
+
+    suffix = {"frames": "", "gif": ".gif"}.get(args.format, f".{encoding}".replace("jpeg", "jpg"))
+    make = frames if args.format == "frames" else picture
+    kind = f"translate {args.format}{suffix}"
+    await each_file(args, make, SUFFIXES, kind, suffix, given | _maker(card))
+
+
+async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
+    given = given_flags(args, "model", "fov", "units_per_meter")
+    options = validated(PredictionOptions, given)
+    card = await client.card(options.model, MixMatchCard)
+    PredictionRequest.check(card, *split_route(args.route), options, Settings.model_construct())
+
+    async def make(path: Path) -> Parts:
+        answer = await client.predict(args.route, path, **given)
+        yield (
+            "",
+            await asyncio.to_thread(formats.map_file, answer.array, answer.modality, args.format),
+        )
+
+    suffix = ".npy" if args.format == "npy" else ".png"
+    kind = f"{args.route} {args.format}{suffix}"
+    await each_file(args, make, MAP_SUFFIXES, kind, suffix, given | _maker(card))
+
+
+def _maker(card: Card) -> dict[str, Any]:
+    """What else decides a result."""
+    model = card.model_dump_json(exclude={"description", "training", "quality"}).encode()
+    return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
+
+
+async def each_file(
+    args: argparse.Namespace,
+    make: Make,
+    suffixes: Set[str],
+    kind: str,
+    suffix: str,
+    options: object,
+) -> None:
+    if missing := [path for path in args.paths if not path.exists()]:
+        raise InputError(f"there is no file or folder {missing[0]}")
+    with opened_outputs(args.out) as outputs:
+        if not (items := outputs.plan(args.paths, suffixes, kind, suffix, options)):
+            raise InputError(f"there are no images in {', '.join(map(str, args.paths))}")
+        waiting = [item for item in items if not item.finished]
+        failed = await _work(
+            waiting, make, outputs, args.at_once or min(64, AT_ONCE * usable_cores())
+        )
+    summary = f"{len(waiting) - failed} written to {args.out}"
+    if skipped := len(items) - len(waiting):
+        summary += f", {skipped} already there"
+    if failed:
+        raise InputError(f"{failed} failed, as named above; {summary}")
+    print(summary)
+
+
+async def _work(items: Sequence[Item], make: Make, outputs: Outputs, at_once: int) -> int:
+    """The number of files that failed."""
+    queue, failed = iter(items), 0
+
+    async def take_turns() -> None:
+        nonlocal failed
+        for item in queue:
+            try:
+                await outputs.write(item, make(item.source))
+            except (HopmixError, OSError) as error:
+                if not _is_about_one_file(error):
+                    raise
+                failed += 1
+                bar.write(f"{item.source}: {error}", sys.stderr)
+            bar.update()
+
+    with tqdm(total=len(items), unit="file", disable=None, leave=False) as bar:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(at_once):
+                    group.create_task(take_turns())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+    return failed
+
+
+def _is_about_one_file(error: HopmixError | OSError) -> bool:
+    """Any other error would meet every file, and so ends the run."""
+    if isinstance(error, OSError):
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+    return error.status in (413, 415, 422, 500, 504)
+
+
+COMMANDS = {"translate": _translate, "predict": _predict, "models": _models}

@@ -1,0 +1,146 @@
+"""The client's calls in the caller's own process, on the server's scheduler and engine."""
+
+import asyncio
+import io
+import threading
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from hopmix.app.client.results import Frame, Prediction
+from hopmix.app.settings import Settings
+from hopmix.app.tasks.search import SearchOrder
+from hopmix.app.tasks.translate import ChainOptions, ChainOrder, ChainRequest
+from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionOrder, PredictionRequest
+from hopmix.models import folders
+from hopmix.models.card import Card, HopperCard, MixMatchCard
+from hopmix.models.errors import InputError
+from hopmix.worker import protocol
+from hopmix.worker.protocol import CardT, Failure, pick_card
+from hopmix.worker.scheduler import Chain, Step
+
+if TYPE_CHECKING:
+    from hopmix.worker.in_process import LocalWorker
+
+T = TypeVar("T")
+
+
+class Local:
+    """A model is loaded when it is first used, and torch with the first of them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.worker: LocalWorker | None = None
+        self.loaded: dict[str, tuple[Card, Step]] = {}
+        self.loading = threading.Lock()
+        self.codecs = asyncio.Semaphore(min(4, settings.threads))  # each may hold a huge photo
+
+    async def close(self) -> None:
+        worker, self.worker, self.loaded = self.worker, None, {}
+        if worker:
+            await asyncio.to_thread(worker.close)
+
+    async def models(self) -> dict[str, Card]:
+        cards = {}
+        for name, path in folders.model_folders(self.settings.models).items():
+            with suppress(InputError):  # it says why when it is asked for by name
+                cards[name] = folders.read_card(path)
+        return cards
+
+    async def card(self, model: str, kind: type[CardT]) -> CardT:
+        if ((path := self._path(model)) / folders.CARD_FILE).exists():
+            return pick_card({model: folders.read_card(path)}, model, kind)
+        return pick_card(await self.models(), model, kind)
+
+    async def frames(self, image: bytes, options: ChainOptions) -> AsyncGenerator[Frame]:
+        order, step = await self._chain(image, options)
+        found = order.ticket.choice.subjects if order.ticket.choice else ()
+        async with aclosing(self._run(order, step)) as frames:
+            async for frame in frames:
+                draw = partial(order.picture, frame)
+                picture = await self._off_loop(draw) if order.ticket.full else draw()
+                reading = frame.hybridness and round(frame.hybridness, 3)
+                yield Frame(frame.hop, reading, order.ticket.encoding, picture, found)
+
+    async def picture(self, image: bytes, options: ChainOptions) -> bytes:
+        order, step = await self._chain(image, options)
+        frames = [frame async for frame in self._run(order, step)]
+        if order.ticket.format == "last":
+            return await self._off_loop(partial(order.body, frames[-1]))
+        return await self._off_loop(partial(order.joined, frames))
+
+    async def predict(
+        self, source: str, target: str, files: Mapping[str, bytes], options: PredictionOptions
+    ) -> Prediction:
+        card, step = await self._model(options.model, MixMatchCard)
+        asked = PredictionRequest.check(card, source, target, options, self.settings)
+        if extra := files.keys() - {"image", *asked.fusable}:
+            raise InputError(f"{extra.pop()} cannot be fused on this route: leave it out")
+        opened = {name: io.BytesIO(data) for name, data in files.items()}
+        order = await self._off_loop(partial(asked.order, opened, asked.max_pixels))
+        (frame,) = [frame async for frame in self._run(order, step)]
+        values = await self._off_loop(partial(order.values, frame))
+        return Prediction(values, order.ticket.target, order.ticket.facts)
+
+    async def _chain(self, image: bytes, options: ChainOptions) -> tuple[ChainOrder, Step]:
+        card, step = await self._model(options.model, HopperCard)
+        asked = ChainRequest.check(card, options, self.settings)
+        file, choice = io.BytesIO(image), None
+        if asked.searches:
+            search = await self._off_loop(partial(asked.search, file, asked.max_pixels))
+            (answer,) = [frame async for frame in self._run(search, step)]
+            choice = search.choose(answer)
+        order = partial(asked.order, file, asked.max_pixels, choice=choice)
+        return await self._off_loop(order), step
+
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        async with self.codecs:
+            return await asyncio.to_thread(work)
+
+    async def _run(
+        self, order: ChainOrder | SearchOrder | PredictionOrder, step: Step
+    ) -> AsyncGenerator[protocol.Frame]:
+        def deliver(result: protocol.Frame | Failure) -> bool:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(results.put_nowait, result)
+            return wanted
+
+        if not self.worker:
+            raise Failure(503, "the client has been closed")
+        loop, wanted = asyncio.get_running_loop(), True
+        results: asyncio.Queue[protocol.Frame | Failure] = asyncio.Queue()
+        self.worker.submit(Chain("", order.ticket.task, order.inputs, step), deliver)
+        try:
+            while wanted:
+                if isinstance(result := await results.get(), Failure):
+                    raise result
+                wanted = not result.last
+                yield result
+        finally:
+            wanted = False
+
+    def _path(self, model: str) -> Path:
+        return folders.model_folders(self.settings.models).get(model, Path(model))
+
+    async def _model(self, name: str, kind: type[CardT]) -> tuple[CardT, Step]:
+        if name not in self.loaded:
+            await self.card(name, kind)
+            await asyncio.to_thread(self._load, name)
+        card, step = self.loaded[name]
+        return pick_card({name: card}, name, kind), step
+
+    def _load(self, name: str) -> None:
+        from hopmix.models import weights
+        from hopmix.worker.engine.engine import Engine
+        from hopmix.worker.in_process import LocalWorker
+
+        with self.loading:
+            if not self.worker:
+                own = self.settings
+                engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs)
+                self.worker = LocalWorker(engine, engine.scheduler(own.batch_pixels))
+            if name not in self.loaded:
+                model = weights.load(self._path(name))
+                self.loaded[name] = model.card, self.worker.engine.load(model, lazily=True)

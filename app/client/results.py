@@ -1,0 +1,77 @@
+"""What the client gives back, and what it raises."""
+
+import io
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+
+from hopmix.app.tasks.formats import map_image
+from hopmix.app.tasks.search import Found
+from hopmix.models.files.photos import Encoding, encode
+from hopmix.models.files.preview import with_legend
+from hopmix.models.files.resize import Map
+from hopmix.models.modalities import Categorical, Modality
+
+
+class HopmixError(Exception):
+    """`detail` names the cause and the remedy. `status` is the HTTP one, in process too."""
+
+    def __init__(self, detail: str, status: int) -> None:
+        super().__init__(detail, status)
+        self.detail, self.status = detail, status
+
+    def __str__(self) -> str:
+        return self.detail
+
+
+@dataclass(frozen=True)
+class Frame:
+    hop: int
+    hybridness: float | None
+    """From 0 at the source domain to 1 at the target, if the model can tell."""
+    encoding: Encoding = field(repr=False)
+    _content: bytes | Image.Image = field(repr=False)
+    subjects: tuple[Found, ...] = field(default=(), repr=False)
+    """With `crop="auto"`: all that were found in the photo, the most prominent first."""
+
+    @cached_property
+    def image(self) -> Image.Image:
+        content = self._content
+        return Image.open(io.BytesIO(content)) if isinstance(content, bytes) else content
+
+    @cached_property
+    def data(self) -> bytes:
+        """A file in the encoding that was asked for."""
+        content = self._content
+        return content if isinstance(content, bytes) else encode(content, self.encoding)
+
+    @property
+    def array(self) -> Map:
+        """H×W×3 uint8, or H×W×4 if the input had transparency."""
+        return np.array(self.image)
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    array: Map = field(repr=False)
+    """At the input's size: H×W float32 metres, H×W uint8 class ids, or H×W×C uint8."""
+    modality: Modality = field(repr=False)
+    facts: dict[str, float]
+    """What was assumed and read: `fov` and, of depth, `units_per_meter` and `median_depth`."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each id in a map of classes."""
+        return self.modality.classes if isinstance(self.modality, Categorical) else ()
+
+    @property
+    def image(self) -> Image.Image:
+        """To save as a PNG: class ids with a palette, 16-bit millimetres, or RGB."""
+        return map_image(self.array, self.modality)
+
+    @property
+    def preview(self) -> Image.Image:
+        """In colour, with a legend."""
+        return with_legend(self.array, self.modality)

@@ -1,0 +1,1 @@
+"""From options and files to a worker's task, and back to pictures. Nothing here knows HTTP."""

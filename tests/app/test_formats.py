@@ -1,0 +1,135 @@
+"""What /translate offers beyond a stream of working-size frames."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw, ImageOps
+
+from hopmix.app.tasks.formats import negotiate
+from hopmix.models.files.photos import read_photo
+from hopmix.models.ganhopper.full_size import carry_back
+from hopmix.worker.protocol import Hops
+from tests.support import toys
+from tests.support.serving import frames, names, opened, psnr, saved, sse, translate
+
+
+def test_each_format_holds_the_streams_frames(http, cat):
+    def answer(format):
+        return http.post("/translate", content=cat, params={"format": format})
+
+    events = translate(http, cat)
+    streamed = frames(events)
+    assert np.array_equal(frames(sse(answer("sse").text)), streamed)
+    assert np.array_equal(opened((last := answer("last")).content), streamed[-1])
+    assert last.headers["x-hybridness"] == ",".join(f"{e['hybridness']:.3f}" for e in events[1:-1])
+    with zipfile.ZipFile(io.BytesIO(answer("zip").content)) as archive:
+        assert archive.namelist() == [f"hop-0{hop}.png" for hop in (1, 2, 3, 4)]
+        assert np.array_equal([opened(archive.read(name)) for name in archive.namelist()], streamed)
+    first, *rest = np.hsplit(np.asarray(opened(answer("strip").content)), 5)
+    assert np.array_equal(rest, streamed)
+    assert psnr(first, opened(cat).resize((192, 128))) > 40
+    gif = opened(answer("gif").content)
+    gif.seek(4)
+    assert (gif.n_frames, psnr(gif.convert("RGB"), streamed[-1]) > 28) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("accept", "chosen"),
+    [
+        ("", ("ndjson", None)),
+        ("application/json, */*", ("ndjson", None)),
+        ("*/*, Text/Event-Stream", ("sse", None)),
+        ("image/png;q=0.5, image/webp", ("last", "webp")),
+        ("image/gif;q=0, application/zip; q=0.1", ("zip", None)),
+    ],
+)
+def test_accept_chooses_the_format(accept, chosen):
+    assert negotiate(accept) == chosen
+
+
+def test_format_wins_over_accept(http, cat):
+    def kind(url):
+        return http.post(url, content=cat, headers={"accept": "image/jpeg"}).headers["content-type"]
+
+    assert (kind("/translate"), kind("/translate?format=gif")) == ("image/jpeg", "image/gif")
+
+
+def test_auto_takes_fewer_hops_for_what_has_already_arrived(http, cat):
+    start, *far, done = translate(http, cat, hops="auto")
+    assert (start["hops"], done["hops"]) == (None, len(far))
+    near = translate(http, saved(frames(far)[-1]), hops="auto")
+    assert names(near) == ["start", 1, "done"] != names([start, *far, done])
+
+
+@pytest.mark.parametrize(
+    ("readings", "hops"),
+    [([0.2, 0.6, 0.93, 1], 3), ([0, 0.01, 0.2, 0.21, 0.22, 0.5], 5), (np.arange(9) / 12, 8)],
+    ids=["arrives", "stalls", "runs out"],
+)
+def test_when_auto_stops(readings, hops):
+    task = Hops(model="", digest="", size=(32, 32), target=1, hops=8, auto=True)
+    assert next(n for n in range(1, 9) if task.is_over(readings[:n])) == hops
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF"])
+@given(st.integers(1, 8), st.integers(0, 99), st.integers(0, 99), st.integers(9, 200), st.data())
+def test_a_crop_is_of_the_upright_photo(format, orientation, x, y, width, data):
+    exif, height = Image.Exif(), data.draw(st.integers(width // 2, 200))
+    exif[0x0112] = orientation
+    file = saved(toys.photo(400, 300), format, exif=exif)
+    expected = ImageOps.exif_transpose(opened(file)).crop((x, y, x + width, y + height))
+    size = max(1, width // 12), max(1, height // 12)
+    for fit in (lambda own: own, lambda own: size if own == (width, height) else size[::-1]):
+        found = read_photo(io.BytesIO(file), fit, crop=(x, y, width, height)).image
+        assert psnr(found, expected.resize(found.size)) > 35
+
+
+def test_full_output_changes_only_the_crop(http, cat):
+    photo = toys.photo(1600, 1200)
+    photo.paste(opened(cat).resize((902, 600)), (300, 400))
+    box, body = "460,400,600,600", saved(photo)
+    start, *_ = events = translate(http, body, crop=box, output="full", hops=4)
+    full, small = frames(events)[-1], frames(translate(http, body, crop=box, hops=4))[-1]
+    assert (start["width"], start["height"], small.shape) == (1600, 1200, (128, 128, 3))
+    changed = Image.fromarray((full != np.asarray(photo)).any(2)).getbbox()
+    assert changed == pytest.approx((465, 405, 1055, 995), abs=5)
+    shrunk = np.asarray(Image.fromarray(full[400:1000, 460:1060]).resize((128, 128)))
+    assert psnr(shrunk[12:-12, 12:-12], small[12:-12, 12:-12]) > 33
+
+
+def test_full_output_keeps_the_colours_under_transparency(http):
+    photo = toys.photo(300, 200)
+    photo.putalpha(128)
+    last = frames(translate(http, saved(photo), crop="0,0,99,99", output="full", model="toy"))[-1]
+    assert np.array_equal(last[99:], np.asarray(photo)[99:])
+
+
+def test_what_stays_keeps_its_detail_and_what_goes_leaves_no_ghost():
+    grain = np.random.default_rng(0).integers(120, 140, (1500, 1500, 1), np.uint8).repeat(3, 2)
+    ImageDraw.Draw(photo := Image.fromarray(grain)).ellipse((200, 200, 500, 500), "black")
+    before = photo.resize((128, 128))
+    after = Image.fromarray(grain).resize((128, 128)).point(lambda level: level + 60)
+    carry_back(photo, (0, 0, 1500, 1500), before, after)
+    result = np.asarray(photo, int)
+    assert np.abs(result[700:] - grain[700:] - 60).max() <= 1
+    assert np.abs(result[150:550, 150:550] - 190).max() <= 12
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("crop=1,2,3", "four whole numbers"),
+        ("crop=0,0,0,5", "at 1"),
+        ("crop=400,0,52,300", "reaches 452,300, but the image is 451×300"),
+        ("hops=auto&model=toy", "no hybrid discriminator"),
+        ("hops=many", "'auto'"),
+        ("format=strip&size=800&hops=32", "separate frames"),
+    ],
+)
+def test_refusal(http, cat, query, words):
+    response = http.post(f"/translate?{query}", content=cat)
+    assert (response.status_code, words in response.json()["detail"]) == (422, True), response.text

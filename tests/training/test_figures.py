@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from hopmix.training.ganhopper import metrics
+
+
+def test_wilsons_interval():
+    assert metrics.share(torch.arange(50) < 45) == pytest.approx((0.9, 0.786, 0.957), abs=1e-3)
+    assert metrics.share(torch.ones(50)) == pytest.approx((1, 0.929, 1), abs=1e-3)
+
+
+def test_kid_by_hand_and_with_rows_left_out():
+    # With the kernel (ab + 1)³: 8 within x, 1 within y and 1 across.
+    assert metrics.kid(torch.ones(3, 1), torch.zeros(3, 1))[0] == 7
+    x, y = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
+    _, without_x, without_y = metrics.kid(x, y)
+    assert without_x[0] == pytest.approx(metrics.kid(x[1:], y)[0])
+    assert without_y[-1] == pytest.approx(metrics.kid(x, y[:-1])[0])
+
+
+def test_the_gap_runs_from_the_inputs_to_fresh_real_photos():
+    inputs, real, fresh = torch.randn(3, 200, 8, generator=torch.Generator().manual_seed(0))
+    assert metrics.gap_closed(inputs + 1, inputs + 1, real) == (0, 0, 0)
+    closed = metrics.gap_closed(inputs + 1, fresh, real)
+    assert 0.95 < closed.low < 1 < closed.high < 1.05
+
+
+def test_likeness_counts_outputs_that_are_nearest_their_own_input():
+    inputs = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    assert metrics.likeness(inputs, inputs[[0, 1, 3, 2]] * 0.9).value == 0.5

@@ -1,0 +1,1 @@
+"""Training GANHopper as its paper does, and evaluating any GANHopper model."""

@@ -1,0 +1,178 @@
+"""GANHopper's two folders of photos, decoded once and then drawn from in square views."""
+
+import math
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageOps
+from pydantic import Field, PositiveFloat
+from torch import Tensor, from_numpy, get_num_threads
+
+from hopmix.models.errors import InputError
+from hopmix.models.files.high_bit_depth import Window, deep_values, full_range
+from hopmix.models.files.listing import list_files
+from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened
+from hopmix.models.files.photos import Size, read_photo, with_short_side
+from hopmix.models.schema import Schema
+from hopmix.models.tensors import from_bytes
+from hopmix.training.data import read_all, require_none, split
+from hopmix.training.disk_cache import Shelf, Shelved
+
+WINDOW_FILES = 300
+"""A window is measured on at most this many of a domain's files."""
+
+
+class Augment(Schema):
+    zoom: tuple[PositiveFloat, PositiveFloat]
+    """The range of the photo's short side over the crop's side; below 1 there is a border."""
+    tilt: float = Field(ge=0)
+    """The largest rotation either way, in degrees."""
+    drift: float = Field(1000, ge=0)
+    """How far a crop may lie from the photo's centre, in sides of the crop."""
+    tint: float = Field(ge=0, le=1)
+    """The share of views that are browned and streaked, so that a change ignores the coat."""
+    plain: float = Field(0, ge=0, le=1)
+    """The share of views that stay close to the photo's own framing and colour."""
+
+
+PLAIN = Augment(zoom=(1, 1.25), tilt=0, drift=0.08, tint=0)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a photo becomes a square of `size`: resized first, or at its `native` scale."""
+
+    size: int
+    native: bool
+    zoom: float = 2
+    """The most that any view will be enlarged."""
+
+    def kept_size(self, size: Size) -> Size:
+        if not self.native:
+            return with_short_side(size, min(round(self.size * max(1, self.zoom)), *size))
+        if min(size) < self.size:
+            raise InputError(
+                f"at {size[0]}×{size[1]} it is smaller than a {self.size} px crop: lower --size"
+            )
+        return size
+
+    def random_views(self, photos: Sequence[Shelved], augment: Augment) -> Tensor:
+        # Each view has a generator of its own, so the order of the threads cannot change it.
+        chances = [random.Random(random.getrandbits(64)) for _ in photos]
+        with ThreadPoolExecutor(get_num_threads()) as pool:
+            return _stack([*pool.map(partial(self._random_view, augment), photos, chances)])
+
+    def fixed_views(self, photos: Sequence[Shelved], at_least: int = 0) -> Tensor:
+        """Each photo's centre. At native scale, further crops make up the number `at_least`."""
+        if not self.native:
+            square = partial(ImageOps.fit, size=(self.size, self.size))
+            return _stack([square(Image.fromarray(photo.read())) for photo in photos])
+        steps = np.arange(-(-max(1, at_least) // len(photos)))[:, None]
+        places = (0.5 + steps * [0.7549, 0.5698]) % 1  # spread evenly, however many there are
+        return _stack([self._crop(photo, x, y) for x, y in places for photo in photos])
+
+    def _crop(self, photo: Shelved, x: float, y: float) -> Image.Image:
+        height, width = photo.shape[:2]
+        left, top = int(x * (width - self.size + 1)), int(y * (height - self.size + 1))
+        return Image.fromarray(photo.read(top, self.size)[:, left : left + self.size])
+
+    def _random_view(self, augment: Augment, stored: Shelved, chance: random.Random) -> Image.Image:
+        if self.native:
+            view = self._crop(stored, chance.random(), chance.random())
+        else:
+            photo, size = Image.fromarray(stored.read()), self.size
+            augment = PLAIN if chance.random() < augment.plain else augment
+            zoom = math.exp(chance.uniform(*map(math.log, augment.zoom)))
+            width, height = (round(side * size * zoom / min(photo.size)) for side in photo.size)
+            view = photo.resize((width, height), Image.Resampling.BICUBIC)
+            slack = [(side - size) / 2 for side in view.size]
+            left, top = (
+                round(s + chance.uniform(-1, 1) * min(abs(s), augment.drift * size)) for s in slack
+            )
+            if augment.tilt:
+                degrees = chance.uniform(-augment.tilt, augment.tilt)
+                view = view.rotate(degrees, Image.Resampling.BICUBIC)
+            view = view.crop((left, top, left + size, top + size))
+            if chance.random() < augment.tint:
+                view = _tinted(view, chance)
+        return ImageOps.mirror(view) if chance.random() < 0.5 else view
+
+
+@dataclass(frozen=True)
+class Domain:
+    folder: Path
+    paths: list[Path]
+    photos: list[Shelved]
+    window: Window | None
+
+    def split(self) -> tuple[list[Shelved], list[Shelved]]:
+        """For training and for validation. Whole files are held out, never crops of one."""
+        kept, held = split([path.relative_to(self.folder).as_posix() for path in self.paths])
+        return [self.photos[i] for i in kept], [self.photos[i] for i in held]
+
+
+def load_domains(
+    folders: Sequence[Path],
+    framing: Framing,
+    shelf: Shelf,
+    windows: Sequence[Window | None] | None = None,
+) -> list[Domain]:
+    """Read every photo, or name those that cannot be. `windows` are measured if not given."""
+    problems: list[str] = []
+    domains = []
+    for index, folder in enumerate(folders):
+        paths = list_files(folder)
+        if len(paths) < 2:
+            problems.append(f"{folder}: it needs at least two images, and has {len(paths)}")
+        window = windows[index] if windows else _measure_window(paths)
+        photos = read_all(paths, partial(_shelve, framing, window, shelf), problems)
+        domains.append(Domain(folder, paths, photos, window))
+    require_none(problems)
+    return domains
+
+
+def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
+    """Darker, browner and often streaked, as coats are that the photos may lack."""
+    light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.55)
+    cells = chance.randint(12, 40), chance.randint(5, 24)
+    noise = Image.frombytes("L", cells, chance.randbytes(cells[0] * cells[1]))
+    field = np.asarray(noise.resize(view.size, Image.Resampling.BICUBIC), np.float32)[..., None]
+    streaks = 1 - max(0, chance.uniform(-0.4, 0.5)) * ((field - 140) / 80).clip(0, 1)
+    gains = light * (1 - warmth * np.array([0, 0.5, 1], np.float32))
+    return Image.fromarray((np.asarray(view) * streaks * gains).round().astype(np.uint8))
+
+
+def _shelve(framing: Framing, window: Window | None, shelf: Shelf, file: IO[bytes]) -> Shelved:
+    return shelf.put(np.asarray(read_photo(file, framing.kept_size, window=window).image))
+
+
+def _measure_window(paths: Sequence[Path]) -> Window | None:
+    """Where nearly all the values of the deep files lie, unless they fill their type's range."""
+
+    def sample(file: IO[bytes]) -> tuple[np.ndarray, float] | None:
+        with opened(file, MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES) as image:
+            if (values := deep_values(image, file)) is None:
+                return None
+            step = 1 + math.isqrt(image.width * image.height) // 64
+            picked = np.atleast_3d(values)[::step, ::step, :3].astype(float).ravel()
+            return picked[np.isfinite(picked)], full_range(image)[1]
+
+    # Unreadable files are named when they are read again.
+    samples = list(filter(None, read_all(paths[:: 1 + len(paths) // WINDOW_FILES], sample, [])))
+    if not samples or not (values := np.concatenate([picked for picked, _ in samples])).size:
+        return None
+    black, white = np.quantile(values, [0.0005, 0.9995]).tolist()
+    full = max(limit for _, limit in samples)
+    fills = white - black > 0.75 * full and 0 <= values.min() <= values.max() <= full
+    return None if fills or black == white else (black, white)
+
+
+def _stack(views: Sequence[Image.Image]) -> Tensor:
+    """N×3×H×W in [-1, 1]."""
+    return from_bytes(from_numpy(np.stack([np.asarray(view) for view in views])))

@@ -1,0 +1,96 @@
+"""Independent opinions of what a picture shows. No judge takes part in GANHopper's training."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hopmix.models.tensors import best_precision
+from hopmix.training.backbones import load_pretrained, normalisation
+
+BATCH = 16
+IMAGENET_CLASSES = {
+    "cat": list(range(281, 286)),
+    "dog": list(range(151, 269)),
+    "horse": [339, 603],
+    "zebra": [340],
+}
+
+
+def _load(auto_class: str, name: str, device: torch.device, kind: str | None = None) -> Any:
+    precision = torch.bfloat16 if best_precision(device) == "bf16" else torch.float32
+    return load_pretrained(auto_class, name, kind).to(device, precision)
+
+
+def _batches(images: Tensor, network: Any, name: str) -> Iterator[Tensor]:
+    """At 224 px, and normalised as the model `name` was in training."""
+    mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation(name))
+    for batch in images.split(BATCH):
+        resized = F.interpolate(batch, size=(224, 224), mode="bicubic", antialias=True)
+        yield (((resized.clamp(-1, 1) + 1) / 2 - mean) / std).to(network.dtype)
+
+
+class Verdict(NamedTuple):
+    """Of each image."""
+
+    arrived: Tensor
+    """Whether the judge's first choice, of all that it knows, is the target."""
+    leaning: Tensor
+    """Whether it finds the target likelier than the source."""
+    probability: Tensor
+
+
+class Classifier:
+    """An ImageNet classifier, asked about two domains of IMAGENET_CLASSES."""
+
+    def __init__(self, domains: tuple[str, str], device: torch.device, name: str) -> None:
+        self.classes = [IMAGENET_CLASSES[domain] for domain in domains]
+        self.name, self.network = name, _load("AutoModelForImageClassification", name, device)
+
+    def __call__(self, images: Tensor, target: int) -> Verdict:
+        logits = [self.network(b).logits for b in _batches(images, self.network, self.name)]
+        chances = torch.cat(logits).float().softmax(1)
+        wanted, other = (chances[:, self.classes[domain]] for domain in (target, 1 - target))
+        first = wanted.amax(1) == chances.amax(1)
+        return Verdict(first, wanted.sum(1) > other.sum(1), wanted.sum(1))
+
+
+class Describer:
+    """DINOv2's features."""
+
+    def __init__(self, device: torch.device, name: str) -> None:
+        self.name, self.network = name, _load("Dinov2Model", name, device, "dinov2")
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """N×C for the whole image, and N×P×C for its patches."""
+        batches = _batches(images, self.network, self.name)
+        tokens = torch.cat([self.network(batch).last_hidden_state for batch in batches]).float()
+        return tokens[:, 0], tokens[:, 1:]
+
+
+class Probe:
+    """A linear judge of any two domains, from the features of their real photos.
+
+    Even-numbered photos are judged by a fit to the odd ones, and the reverse, so that no frame
+    meets a judge that has seen its input.
+    """
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.fits = [self._fit(a[start::2], b[start::2]) for start in (1, 0)]
+
+    def __call__(self, features: Tensor, target: int) -> Verdict:
+        even, odd = ((features - mean) @ direction for mean, direction in self.fits)
+        index = torch.arange(len(features), device=features.device)
+        toward_b = torch.where(index % 2 == 0, even, odd).sigmoid()
+        chance = toward_b if target else 1 - toward_b
+        return Verdict(chance > 0.5, chance > 0.5, chance)
+
+    @staticmethod
+    def _fit(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Linear discriminant analysis, with its covariance shrunk for small sets."""
+        spread = torch.cat([a - a.mean(0), b - b.mean(0)])
+        covariance = spread.T @ spread / len(spread)
+        covariance.diagonal().add_(covariance.diagonal().mean() + 1e-3)
+        return (a.mean(0) + b.mean(0)) / 2, torch.linalg.solve(covariance, b.mean(0) - a.mean(0))

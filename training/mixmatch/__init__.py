@@ -1,0 +1,1 @@
+"""Training and evaluating mix and match networks."""

@@ -1,0 +1,174 @@
+"""A mix and match dataset: two folders `A-B/` and `A-C/`, each with a subfolder a modality."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from pydantic import ValidationError
+from tqdm import tqdm
+
+from hopmix.models.errors import InputError
+from hopmix.models.files.listing import MAP_SUFFIXES, list_files
+from hopmix.models.files.maps import read_depth, read_labels
+from hopmix.models.files.photos import Size, read_photo
+from hopmix.models.files.resize import Map, picture_map, resize_map, same_shape, size_of
+from hopmix.models.modalities import Categorical, Metric, Modality, default_colours
+from hopmix.models.schema import explain
+from hopmix.training.data import read_all, require_none
+from hopmix.training.disk_cache import Shelf
+
+UNLABELLED_NAMES = {"unlabelled", "unlabeled", "void", "ignore", "__ignore__"}
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Aligned maps of one view, by modality."""
+
+    name: str
+    maps: Mapping[str, Map]
+    size: Size
+    """Of its files."""
+    paths: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    modalities: dict[str, Modality]
+    anchor: str
+    scenes: dict[str, list[Scene]]
+    """By the modality that they pair with the anchor."""
+
+    @property
+    def aspect(self) -> float:
+        sizes = [scene.size for scenes in self.scenes.values() for scene in scenes]
+        return float(np.median([width / height for width, height in sizes]))
+
+
+def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size, shelf: Shelf) -> Dataset:
+    """Read every file, shrunk to `largest`, or name all those that are unmatched or unreadable."""
+    if not data.is_dir():
+        raise InputError(f"{data} is not a folder")
+    pairs = {
+        folder: names
+        for folder in sorted(data.iterdir())
+        if len(set(names := folder.name.split("-"))) == len(names) == 2
+        and all((folder / name).is_dir() for name in names)
+    }
+    shared = set.intersection(*map(set, pairs.values())) if len(pairs) == 2 else set()
+    if len(shared) != 1:
+        raise InputError(
+            f"{data} needs two folders that share one modality, such as rgb-seg/ (holding rgb/ and "
+            f"seg/) and rgb-depth/; it has {', '.join(f.name for f in pairs) or 'none'}"
+        )
+    anchor = shared.pop()
+    others = {next(name for name in names if name != anchor): f for f, names in pairs.items()}
+    if unknown := [name for name in (anchor, *others) if name not in known]:
+        raise InputError(
+            f"the recipe does not say what {unknown[0]!r} is: add [modalities.{unknown[0]}] with "
+            'type = "image", "metric" or "categorical"'
+        )
+    modalities = {name: _with_classes(known[name], data) for name in (anchor, *others)}
+    problems: list[str] = []
+    scenes = {
+        other: load_scenes(
+            folder, {n: modalities[n] for n in (anchor, other)}, largest, shelf, problems
+        )
+        for other, folder in others.items()
+    }
+    require_none(problems)
+    every = [scene for group in scenes.values() for scene in group]
+    return Dataset({n: _with_span(m, n, every) for n, m in modalities.items()}, anchor, scenes)
+
+
+def load_scenes(
+    folder: Path,
+    modalities: Mapping[str, Modality],
+    largest: Size | None,
+    shelf: Shelf,
+    problems: list[str],
+) -> list[Scene]:
+    """The scenes under `folder`, whose files are matched by their path without its suffix."""
+    files: dict[str, dict[str, Path]] = {}
+    for name in modalities:
+        for path in list_files(folder / name, MAP_SUFFIXES):
+            found = files.setdefault(path.relative_to(folder / name).with_suffix("").as_posix(), {})
+            if name in found:
+                problems.append(f"{path}: it has the same name as {found[name].name}")
+            found[name] = path
+    if len(files) < 2:
+        problems.append(f"{folder}: it needs at least two scenes, and has {len(files)}")
+    scenes = []
+    for stem, paths in tqdm(files.items(), "Reading", leave=False, delay=3):
+        if missing := [f"{folder / name}/" for name in modalities if name not in paths]:
+            problems.append(f"{next(iter(paths.values()))}: no file in {missing[0]} matches it")
+        elif scene := _read_scene(stem, paths, modalities, largest, problems):
+            scenes.append(replace(scene, maps=shelf.put_all(scene.maps), paths=(*paths.values(),)))
+    return scenes
+
+
+def _read_scene(
+    stem: str,
+    paths: dict[str, Path],
+    modalities: Mapping[str, Modality],
+    largest: Size | None,
+    problems: list[str],
+) -> Scene | None:
+    maps = {
+        name: values
+        for name, path in paths.items()
+        for values in read_all([path], partial(_read, modalities[name]), problems)
+    }
+    if len(maps) < len(paths):
+        return None
+    sizes = {name: size_of(values) for name, values in maps.items()}
+    size = width, height = min(sizes.values())
+    if not all(same_shape(size, other) for other in sizes.values()):
+        seen = " and ".join(f"{paths[name]} ({w}×{h})" for name, (w, h) in sizes.items())
+        problems.append(f"{seen}: they differ in shape, so they cannot be aligned")
+        return None
+    kept = (min(width, largest[0]), min(height, largest[1])) if largest else size
+    return Scene(stem, {n: resize_map(v, modalities[n], kept) for n, v in maps.items()}, size)
+
+
+def _read(modality: Modality, file: IO[bytes]) -> Map:
+    if isinstance(modality, Categorical):
+        return read_labels(file, modality)
+    if isinstance(modality, Metric):
+        return read_depth(file, modality.units_per_meter)[0]
+    return picture_map(read_photo(file).image, modality.channels)
+
+
+def names_no_class(name: str) -> bool:
+    return name.strip().lower() in UNLABELLED_NAMES
+
+
+def _with_classes(modality: Modality, data: Path) -> Modality:
+    if not isinstance(modality, Categorical):
+        return modality
+    path, values = data / "classes.json", modality.model_dump()
+    try:
+        values["classes"] = modality.classes or json.loads(path.read_bytes())
+        classes = Categorical.model_validate(values).classes
+    except ValidationError as error:
+        raise InputError(f"{path} must be a list of class names: {explain(error)}") from error
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}, a JSON list of class names: {error}") from error
+    if len(classes) < 2:
+        raise InputError(f"{path} needs at least two classes")
+    if modality.ignore is None and names_no_class(classes[0]):
+        values["ignore"] = 0
+    values["colours"] = modality.colours or default_colours(len(classes), values["ignore"])
+    return Categorical.model_validate(values)
+
+
+def _with_span(modality: Modality, name: str, scenes: list[Scene]) -> Modality:
+    if not isinstance(modality, Metric) or modality.span:
+        return modality
+    having = [scene for scene in scenes if name in scene.maps]
+    maps = (scene.maps[name] for scene in having[:: 1 + len(having) // 1000])
+    span = np.quantile(np.concatenate([m[m > 0][::61].copy() for m in maps]), [0.01, 0.99])
+    return modality.model_copy(update={"span": tuple(float(f"{end:.2g}") for end in span)})

@@ -1,0 +1,46 @@
+"""The loss that suits a modality."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hopmix.models.modalities import Categorical, Metric, Modality
+from hopmix.training import losses
+from hopmix.training.mixmatch.data import Scene
+
+
+class Objective(nn.Module):
+    """Cross-entropy for classes, Berhu for depth and L2 for images, of a decoder's raw output."""
+
+    class_weights: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        modality: Modality,
+        scenes: Sequence[Scene],
+        balance: float,
+        log_depth: bool,
+    ) -> None:
+        """A class weighs its count of pixels in `scenes` to the power of −`balance`."""
+        super().__init__()
+        self.modality, self.log_depth = modality, log_depth
+        if isinstance(modality, Categorical):
+            counts = sum(np.bincount(s.maps[name].ravel(), minlength=256) for s in scenes)
+            pixels = torch.tensor(counts)[: modality.channels].float()
+            shares = (pixels / pixels.max().clamp_min(1)).clamp_min(0.01)
+            self.register_buffer("class_weights", shares**-balance)
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        if isinstance(self.modality, Categorical):
+            return losses.segmentation_loss(output, target, self.class_weights)
+        output = output.float()
+        if isinstance(self.modality, Metric):
+            error = (
+                output - target.clamp_min(1e-6).log() if self.log_depth else output.exp() - target
+            )
+            return losses.berhu_loss(error, target > 0)
+        return F.mse_loss(output.tanh(), target)

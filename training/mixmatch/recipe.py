@@ -1,0 +1,144 @@
+"""A mix and match recipe, and the translations that it asks each step to learn."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchSpec
+from hopmix.models.errors import InputError
+from hopmix.models.mixmatch.geometry import FARTHEST, NEAREST
+from hopmix.models.modalities import Metric, Modality, ModalityName
+from hopmix.models.schema import BelowOne, Schema
+from hopmix.training.mixmatch.augment import Shake
+from hopmix.training.mixmatch.data import Dataset
+from hopmix.training.mixmatch.teacher import TeacherSpec
+
+Kinds = Annotated[str, Field(pattern="^(image|metric|categorical)-(image|metric|categorical)$")]
+Role = Literal["seen", "auto", "pseudo", "taught", "fused"]
+
+
+class Effort(Schema):
+    """For translations from one type of modality to another."""
+
+    weight: NonNegativeFloat | None = None
+    rows: NonNegativeInt | None = None
+    taught_rows: NonNegativeInt = 0
+    """Further rows whose input is the teacher's and whose target is true."""
+    fused_rows: NonNegativeInt = 0
+
+
+class Weights(Schema):
+    translation: NonNegativeFloat
+    latent: NonNegativeFloat
+    adversarial: NonNegativeFloat
+    guidance: NonNegativeFloat
+
+
+class MixMatchRecipe(Schema):
+    """docs/training.md describes each setting."""
+
+    seed: int = 0
+    modalities: dict[ModalityName, Modality]
+    size: tuple[PositiveInt, PositiveInt]
+    fov: float = Field(ge=MIN_FOV, le=MAX_FOV)
+    coder: CoderSpec
+    snap: bool
+    vgg16: Path | None = None
+    critic: PatchSpec
+    teacher: TeacherSpec | Literal[False]
+    batch: PositiveInt
+    weights: Weights
+    efforts: dict[Kinds, Effort]
+    pseudo_from: float = Field(ge=0, le=1)
+    aligned: PositiveInt
+    relative: bool
+    noise: NonNegativeFloat
+    alpha: float = Field(ge=0, le=1)
+    balance: NonNegativeFloat
+    log_depth: bool
+    muon: bool
+    rate: PositiveFloat
+    betas: tuple[BelowOne, BelowOne]
+    decay: NonNegativeFloat
+    flat: BelowOne
+    average: BelowOne
+    validation: float = Field(ge=0, le=0.5)
+    shake: Shake
+
+    @model_validator(mode="after")
+    def _size_fits(self) -> Self:
+        stride = self.coder.stride
+        if any(side % stride or side < max(32, 2 * stride) for side in self.size):
+            raise ValueError(
+                f"each side must be a multiple of {stride}, from {max(32, 2 * stride)}"
+            )
+        return self
+
+    def card(self, dataset: Dataset) -> MixMatchCard:
+        for name, modality in dataset.modalities.items():
+            if self.coder.geometry and isinstance(modality, Metric) and modality.span:
+                near, far = modality.span
+                if far < NEAREST or far > FARTHEST:
+                    raise InputError(
+                        f"{name} reads as {near:g} to {far:g} m, outside {NEAREST} to {FARTHEST:g} "
+                        "m: give --units-per-meter, or --set coder.geometry=false"
+                    )
+        return MixMatchCard(
+            modalities=dataset.modalities,
+            anchor=dataset.anchor,
+            size=self.size,
+            aspect=dataset.aspect,
+            fov=self.fov,
+            alpha=self.alpha,
+            coder=self.coder,
+            snap=self.snap,
+        )
+
+
+@dataclass(frozen=True)
+class Route:
+    """One translation, learnt on the first `rows` scenes drawn from the set that has `group`."""
+
+    role: Role
+    group: str
+    source: str
+    target: str
+    rows: int
+    weight: float
+
+
+def plan(recipe: MixMatchRecipe, card: MixMatchCard, pseudo: bool) -> list[Route]:
+    """The routes of one step, with or without the pseudo-pairs."""
+    anchor, routes = card.anchor, []
+    others = [name for name in card.modalities if name != anchor]
+    for has, lacks in zip(others, reversed(others), strict=True):
+        wanted: list[tuple[Role, str, str]] = [
+            ("seen", anchor, has),
+            ("seen", has, anchor),
+            ("auto", anchor, anchor),
+            ("auto", has, has),
+        ]
+        if recipe.teacher:
+            wanted.append(("seen", anchor, lacks))
+        if pseudo:
+            wanted += [("pseudo", has, lacks), ("fused", has, lacks)]
+        if pseudo and recipe.teacher:
+            wanted.append(("taught", lacks, has))
+        for role, source, target in wanted:
+            kinds = f"{card.modalities[source].type}-{card.modalities[target].type}"
+            effort = recipe.efforts.get(kinds, Effort())
+            rows = {"taught": effort.taught_rows, "fused": effort.fused_rows}.get(role, effort.rows)
+            weight = recipe.weights.translation if effort.weight is None else effort.weight
+            rows = recipe.batch if rows is None else rows
+            if rows and weight:
+                routes.append(Route(role, has, source, target, rows, weight))
+    return routes

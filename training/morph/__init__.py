@@ -1,0 +1,1 @@
+"""Training GANHopper with generators that redraw an aligned subject."""

@@ -1,0 +1,121 @@
+"""What judges a morph generator's pictures: two frozen backbones, and small heads on them."""
+
+import random
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hopmix.models.errors import InputError
+from hopmix.models.ganhopper.networks import SLOPE
+from hopmix.training.backbones import imagenet_input, load_pretrained
+from hopmix.training.ganhopper.discriminators import Viewer
+
+RESNET_SCALE, TRANSFORMER_SCALE = 7 / 8, 21 / 32
+"""Of the picture's side, as each backbone sees it: 224 and 168 px of 256."""
+TRIM = 0.05
+"""The most that an edge loses at random, so that no pattern can be fitted to a backbone's grid."""
+SHALLOW = 3
+"""The pixels and the ResNet's first two stages, whose maps are too large to keep for replay."""
+
+
+class Features(NamedTuple):
+    maps: list[Tensor]
+    """The pixels, each stage of the ResNet, and the chosen layers of the transformer."""
+    embeddings: Tensor
+    """N×C of unit length: the transformer's description of each whole picture."""
+
+
+class Backbones(nn.Module):
+    def __init__(self, resnet: str, transformer: str, layers: tuple[int, ...]) -> None:
+        super().__init__()
+        self.resnet = Viewer(resnet)
+        self.transformer = load_pretrained("Dinov2Model", transformer, "dinov2")
+        # On so few patches, the fused kernel's backward pass is the slower one.
+        self.transformer.set_attn_implementation("eager")
+        if max(layers) > (depth := self.transformer.config.num_hidden_layers):
+            raise InputError(f"layers: {transformer} has only {depth}")
+        self.layers = layers
+        self.widths = [*self.resnet.widths, *[self.transformer.config.hidden_size] * len(layers)]
+
+    def forward(self, images: Tensor) -> Features:
+        side = images.size(2)
+        top, bottom, left, right = (random.randint(0, int(TRIM * side)) for _ in range(4))
+        trimmed = images[:, :, top : side - bottom, left : side - right]
+        pixels = F.interpolate(trimmed, round(side * RESNET_SCALE), mode="bilinear")
+        layers, embeddings = self.describe(trimmed, side)
+        return Features([*self.resnet(pixels, jitter=0), *layers], embeddings)
+
+    def describe(self, images: Tensor, side: int) -> Features:
+        """The transformer's part, for pictures that were `side` pixels wide before any trim."""
+        patch = self.transformer.config.patch_size
+        grid = round(side * TRANSFORMER_SCALE / patch)
+        small = F.interpolate(images, grid * patch, mode="bilinear")
+        output = self.transformer(imagenet_input(small), output_hidden_states=True)
+        patches = (output.hidden_states[layer][:, 1:] for layer in self.layers)
+        maps = [
+            F.layer_norm(tokens, tokens.shape[2:]).unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
+            for tokens in patches
+        ]
+        return Features(maps, F.normalize(output.pooler_output.float()))
+
+
+class FeatureCritic(nn.Module):
+    """A head for each of `Features.maps`, which scores every place of its map."""
+
+    def __init__(self, backbones: Backbones) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList([_head([3, 16, 32, 64, 64], 4, halvings=4)])
+        for index, width in enumerate(backbones.widths, 1):
+            if index < SHALLOW:
+                self.heads.append(_head([width, 64, 64], 3, halvings=SHALLOW - index))
+            else:
+                self.heads.append(_head([width, 96, 96], 1, halvings=0))
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """Given fewer maps than there are heads, they are the last ones."""
+        return [head(x) for head, x in zip(self.heads[-len(maps) :], maps, strict=True)]
+
+
+def _head(widths: list[int], first_kernel: int, halvings: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for index, (a, b) in enumerate(pairwise(widths)):
+        kernel, stride = 3 if index else first_kernel, 2 if index < halvings else 1
+        conv = nn.Conv2d(a, b, kernel, stride, (kernel - 1) // 2)
+        nn.init.kaiming_normal_(conv.weight, SLOPE)
+        layers += [conv, nn.LeakyReLU(SLOPE)]
+    return nn.Sequential(*layers, nn.Conv2d(widths[-1], 1, 3, 1, 1))
+
+
+class Replay:
+    """The latest rows of some tensors that have a row for each picture."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self.device, self.added = capacity, device, 0
+        self.columns: list[Tensor] = []
+
+    def add(self, columns: list[Tensor]) -> None:
+        if not self.columns:
+            blank = torch.zeros(self.capacity, dtype=torch.long)
+            self.columns = [new[blank] for new in columns]  # which keeps them channels-last
+        count = len(columns[0])
+        slots = torch.arange(self.added, self.added + count) % self.capacity
+        for kept, new in zip(self.columns, columns, strict=True):
+            kept[slots] = new
+        self.added += count
+
+    def rows(self) -> list[Tensor]:
+        return [kept[: self.added] for kept in self.columns]
+
+    def sample(self, count: int) -> list[Tensor]:
+        slots = torch.randint(min(self.added, self.capacity), (count,))
+        return [kept[slots] for kept in self.columns]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"added": self.added, "columns": self.columns}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        self.columns = [column.to(self.device) for column in state["columns"]]

@@ -1,0 +1,98 @@
+"""Training a GANHopper model of morph generators: its data, its directions and its reviews."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hopmix.models.card import HopperCard
+from hopmix.models.ganhopper.networks import Hopper, HybridProbe
+from hopmix.models.tensors import best_precision
+from hopmix.training.data import fingerprint
+from hopmix.training.disk_cache import Shelf
+from hopmix.training.ganhopper.data import Framing, load_domains
+from hopmix.training.ganhopper.validate import BATCH, GRID_ROWS, energy_distance
+from hopmix.training.grids import hop_grid
+from hopmix.training.morph.discriminators import Backbones
+from hopmix.training.morph.recipe import MorphRecipe
+from hopmix.training.morph.step import Direction
+from hopmix.training.run.average import Average
+from hopmix.training.run.fine_tune import Start, inherit_hopper
+from hopmix.training.run.trainer import (
+    Review,
+    Stateful,
+    mean_losses,
+    mixed_precision,
+    seed_everything,
+)
+
+MOST_REVIEWED = 64
+
+
+class MorphTrainer:
+    """The two directions share nothing that learns, so they can also be trained apart."""
+
+    def __init__(
+        self,
+        recipe: MorphRecipe,
+        folders: Sequence[Path],
+        device: torch.device,
+        out: Path,
+        start: Start[Hopper] | None = None,
+    ) -> None:
+        self.recipe, self.device = recipe, device
+        framing = Framing(recipe.size, False, max(recipe.augment.zoom))
+        a, b = load_domains(folders, framing, Shelf(out), start.windows if start else None)
+        self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
+        photos, held_out = zip(a.split(), b.split(), strict=True)
+        self.held_out = [framing.fixed_views(each[:MOST_REVIEWED]).to(device) for each in held_out]
+
+        self.backbones = Backbones(recipe.backbone, recipe.transformer, recipe.layers)
+        seed_everything(recipe.seed)
+        self.model = Hopper(recipe.card((a.window, b.window)))
+        hybrid = self.model.hybrid
+        assert isinstance(hybrid, HybridProbe)
+        self.backbones.resnet.copy_into(hybrid)
+        hybrid.requires_grad_(False).heads.requires_grad_(True)
+        if start and start.model:
+            inherit_hopper(self.model, start.model)
+        for network in (self.backbones, self.model):
+            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if best_precision(device) == "bf16":
+            self.backbones.bfloat16()  # autocast would convert the frozen weights on every call
+        self.average = Average(self.model, recipe.average)
+
+        self.directions = []
+        self.parts: dict[str, Stateful] = {"model": self.model, "average": self.average}
+        self.own_parts: dict[str, Stateful] = {}
+        for target in self.model.card.targets:
+            direction = Direction(recipe, self.model, target, self.backbones, framing, photos)
+            self.directions.append(direction)
+            self.parts |= {f"{name}_{target}": part for name, part in direction.parts.items()}
+            self.own_parts |= {f"{name}_{target}": p for name, p in direction.own_parts.items()}
+
+    def step(self, progress: float) -> dict[str, Tensor]:
+        reports = [direction.step(progress) for direction in self.directions]
+        self.average.update(self.model)
+        return mean_losses(reports)
+
+    @torch.no_grad()
+    def review(self) -> Review:
+        """Merit falls with the distance between last frames and real photos of their target."""
+        model, scores, shown = self.average.network, {}, []
+        for target in reversed(model.card.targets):
+            with mixed_precision(self.device):
+                batches = self.held_out[1 - target].split(BATCH)
+                chains = [model.chain(batch, target, model.card.hops) for batch in batches]
+                last = self._embed([chain[-1] for chain in chains])
+                real = self._embed(self.held_out[target].split(BATCH))
+            shown.append([frame[:GRID_ROWS] for frame in chains[0]])
+            scores[f"distance_to_{'AB'[target]}"] = energy_distance(last, real)
+        return Review(hop_grid(shown), scores, -sum(scores.values()))
+
+    def _embed(self, batches: Sequence[Tensor]) -> Tensor:
+        return torch.cat([self.backbones.describe(b, b.size(2)).embeddings for b in batches])
+
+    def export(self) -> tuple[HopperCard, Hopper]:
+        return self.model.card, self.average.network

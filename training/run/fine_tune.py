@@ -1,0 +1,87 @@
+"""Fine-tuning: what a new run takes over from a finished model."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from hopmix.models.card import Card, HopperCard
+from hopmix.models.errors import InputError
+from hopmix.models.files.high_bit_depth import Window
+from hopmix.models.ganhopper.networks import Hopper
+from hopmix.models.mixmatch.networks import MixMatch
+from hopmix.models.modalities import Categorical, Modality
+from hopmix.training.mixmatch.data import names_no_class
+
+SAME_SHAPE = "--from needs the architecture of its model: leave that out of the recipe"
+
+
+ModelT = TypeVar("ModelT", Hopper, MixMatch)
+
+
+@dataclass(frozen=True)
+class Start(Generic[ModelT]):
+    """The model that a run is fine-tuned from."""
+
+    digest: str
+    model: ModelT | None
+    """None if it has been replaced since the run began, whose checkpoint then has all it needs."""
+
+    @property
+    def windows(self) -> tuple[Window | None, Window | None] | None:
+        card = self.model.card if self.model else None
+        return card.windows if isinstance(card, HopperCard) and any(card.windows) else None
+
+
+def inherited_settings(card: Card) -> dict[str, Any]:
+    """The part of a recipe that a model's card settles."""
+    if not isinstance(card, HopperCard):
+        modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
+        settings = card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+        return settings | {"modalities": modalities}
+    keys = {"size", "hops", "generator", "hybrid"}
+    settings = card.model_dump(include=keys, exclude_none=True)
+    settings |= {"names": card.domains}
+    if card.generator.type == "morph":
+        return settings
+    settings |= {"native": card.native}
+    return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
+
+
+def _reading(modality: Modality) -> dict[str, Any]:
+    """How a modality's files are read, without what the data itself says."""
+    named = (
+        isinstance(modality, Categorical)
+        and modality.ignore == 0
+        and names_no_class(modality.classes[0])
+    )
+    return modality.model_dump(exclude={"classes", "colours", "span", *["ignore"] * named})
+
+
+def inherit_hopper(model: Hopper, start: Hopper) -> None:
+    if model.card.generator != start.card.generator or start.card.hybrid not in (
+        None,
+        model.card.hybrid,
+    ):
+        raise InputError(SAME_SHAPE)
+    model.load_state_dict(start.state_dict(), strict=False)  # an import may lack some networks
+
+
+def inherit_coders(model: MixMatch, start: MixMatch) -> None:
+    """By modality name. A layer that a new number of classes has reshaped starts afresh."""
+    if model.card.coder != start.card.coder:
+        raise InputError(SAME_SHAPE)
+    shared = [name for name in model.card.modalities if name in start.card.modalities]
+    if not shared:
+        raise InputError(
+            f"--from has none of the data's modalities: {', '.join(start.card.modalities)}"
+        )
+    for name in shared:
+        _copy_fitting(model.encoder(name), start.encoder(name))
+        _copy_fitting(model.decoder(name), start.decoder(name))
+
+
+def _copy_fitting(network: nn.Module, start: nn.Module) -> None:
+    shapes = {key: tensor.shape for key, tensor in network.state_dict().items()}
+    fitting = {key: t for key, t in start.state_dict().items() if shapes.get(key) == t.shape}
+    network.load_state_dict(fitting, strict=False)

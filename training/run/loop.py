@@ -1,0 +1,146 @@
+"""The loop that both trainers share: the budget, reviews, checkpoints and the model to keep."""
+
+import fcntl
+import math
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import torch
+from tqdm import tqdm
+
+from hopmix.models import folders, weights
+from hopmix.models.card import Provenance
+from hopmix.models.errors import InputError
+from hopmix.training.run import checkpoint, distributed
+from hopmix.training.run.checkpoint import START_AGAIN, Position
+from hopmix.training.run.progress import OUTPUTS, Journal
+from hopmix.training.run.trainer import Trainer, seed_everything
+
+DEFAULT_MINUTES = 60
+PATIENCE = 0.25
+"""The share of a run after which a review's warning is worth showing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    out: Path
+    minutes: float | None = None
+    steps: int | None = None
+    """With neither budget, a resumed run keeps its own and a new one gets DEFAULT_MINUTES."""
+    reviews: int = 20
+    keep: Literal["best", "last"] = "best"
+    save_seconds: float = 120
+    overwrite: bool = False
+    preset: str | None = None
+    start: str | None = None
+    """The digest of the model to fine-tune."""
+    provenance: Provenance = field(default_factory=Provenance)
+
+
+def train(prepare: Callable[[], Trainer], run: Run) -> None:
+    """Train until the budget is spent, going on from the checkpoint in `run.out` if any."""
+    with ExitStack() as stack:
+        first, journal = not distributed.rank(), None
+        with distributed.first_goes_first():
+            claimed = _claim(run, stack) if first else None
+            trainer = prepare()
+        position: Position = distributed.gather(claimed)[0]
+        if not first:
+            seed_everything(
+                torch.initial_seed() + distributed.rank()
+            )  # the same weights, other batches
+        if position.steps:
+            checkpoint.restore(run.out, trainer)
+        else:
+            # A checkpoint before anything else, which marks what follows as this run's own.
+            checkpoint.save(run.out, trainer, position)
+        if first:
+            journal = Journal(run.out, position.steps, position.progress)
+            stack.enter_context(closing(journal))
+
+        saved = position.seconds
+        while (before := position.progress) < 1:
+            losses = _step(trainer, run, position)
+            due = int(position.progress * run.reviews) > int(before * run.reviews)
+            if journal:
+                journal.step(position.steps, position.progress, losses)
+                if due:
+                    _review(trainer, run, position, journal)
+            if due or position.seconds - saved >= run.save_seconds:
+                checkpoint.save(run.out, trainer, position)
+                saved = position.seconds
+        if first and position.merit is None:  # the budget was lowered to before any review
+            assert journal is not None
+            _review(trainer, run, position, journal)
+    if first:
+        kept = folders.read_any_card(run.out).training.steps
+        print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
+
+
+def _claim(run: Run, stack: ExitStack) -> Position:
+    """Take the folder for this run alone, and say where the run stands."""
+    out = run.out
+    found = None if run.overwrite else checkpoint.position_in(out)
+    card = None
+    with suppress(InputError):
+        card = folders.read_any_card(out)
+    if not run.overwrite:
+        ours = found and card and (card.training.run == found.run or card.digest == found.replaces)
+        if (out / folders.CARD_FILE).exists() and not ours:
+            raise InputError(f"{out} already holds a model: {START_AGAIN}")
+        if not found and any(p.stat().st_size for name in OUTPUTS for p in out.glob(name)):
+            raise InputError(f"{out} holds the logs of something else: {START_AGAIN}")
+
+    out.mkdir(parents=True, exist_ok=True)
+    log = stack.enter_context((out / "log.jsonl").open("a"))
+    try:
+        fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise InputError(f"another run is training into {out}: choose another --out") from None
+    position = found or Position(secrets.token_hex(8), card.digest if card else None)
+    position.preset, position.start = run.preset, run.start
+    if run.minutes or run.steps:
+        position.budget_minutes, position.budget_steps = run.minutes, run.steps
+    elif not found:
+        position.budget_minutes = DEFAULT_MINUTES
+    return position
+
+
+def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
+    began = time.monotonic()
+    losses = {name: loss.item() for name, loss in trainer.step(position.progress).items()}
+    # Every process must see the same clock and losses, to stop at the same step.
+    shared = torch.tensor([time.monotonic() - began, *losses.values()], dtype=torch.float64)
+    distributed.average([shared])
+    seconds, *values = shared.tolist()
+    position.steps, position.seconds = position.steps + 1, position.seconds + seconds
+    losses = dict(zip(losses, values, strict=True))
+    broken = [f"the loss {name}" for name, loss in losses.items() if not math.isfinite(loss)]
+    # A bad gradient shows in the weights a step before it does in a loss.
+    if not torch.nn.utils.get_total_norm(trainer.export()[1].parameters()).isfinite():
+        broken.append("a weight")
+    if broken:
+        raise InputError(
+            f"{broken[0]} is not finite at step {position.steps}, so the run stops and {run.out} "
+            "keeps its last good checkpoint: try a lower learning rate"
+        )
+    return losses
+
+
+def _review(trainer: Trainer, run: Run, position: Position, journal: Journal) -> None:
+    review, minutes = trainer.review(), round(position.seconds / 60, 1)
+    journal.review(position.steps, minutes, review)
+    if review.warning and position.progress >= PATIENCE:
+        tqdm.write(f"At step {position.steps}, {review.warning}")
+    if run.keep == "last" or position.merit is None or review.merit >= position.merit:
+        position.merit = review.merit if math.isfinite(review.merit) else -math.inf
+        card, network = trainer.export()
+        spent = run.provenance.model_copy(
+            update={"run": position.run, "steps": position.steps, "minutes": minutes}
+        )
+        weights.save(run.out, card.model_copy(update={"training": spent}), network)

@@ -1,0 +1,1 @@
+"""Running networks fast on a CPU or a GPU."""

@@ -1,0 +1,63 @@
+"""The scheduler and the engine in a thread of the caller's own process, with no RQ or Redis."""
+
+import atexit
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from hopmix.worker.engine.engine import Engine
+from hopmix.worker.protocol import Failure, Frame
+from hopmix.worker.scheduler import Chain, Landing, Scheduler
+
+Deliver = Callable[[Frame | Failure], bool]
+"""Takes each result, in the worker's thread, and says whether its chain is still wanted."""
+
+
+class LocalWorker:
+    def __init__(self, engine: Engine, batcher: Scheduler) -> None:
+        self.engine, self.batcher = engine, batcher
+        self.queue: SimpleQueue[Chain | None] = SimpleQueue()
+        self.callers: dict[Chain, Deliver] = {}
+        self.closed = False
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
+        atexit.register(self.close)  # Python aborts if it ends while a hop is under way
+
+    def submit(self, chain: Chain, deliver: Deliver) -> None:
+        self.callers[chain] = deliver
+        self.queue.put(chain)
+        if self.closed:
+            self.close()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.closed = True
+        self.queue.put(None)
+        self.thread.join()
+        while self.callers:
+            self.callers.popitem()[1](Failure(503, "the client has been closed"))
+
+    def _run(self) -> None:
+        batcher = self.batcher
+        while not self.closed:
+            if not batcher.chains or (batcher.has_capacity() and not self.queue.empty()):
+                if chain := self.queue.get():
+                    batcher.admit(chain)
+                continue
+            batcher.turn(self._launch)
+
+    def _launch(self, batch: list[Chain], beside: bool) -> Landing:
+        pending = self.engine.begin(batch, beside)
+
+        def land() -> None:
+            try:
+                results = pending()
+            except Exception as error:  # nobody would hear it in this thread
+                results = [Failure(503, f"the device has failed ({error}): start again")]
+                results *= len(batch)
+            for chain, result in zip(batch, results, strict=True):
+                if not self.callers[chain](result) or isinstance(result, Failure) or result.last:
+                    self.batcher.retire(chain)
+                    del self.callers[chain]
+
+        return land

@@ -1,0 +1,1 @@
+"""Jobs in Redis: the RQ worker, and the keys that it shares with the API."""

@@ -1,0 +1,1 @@
+../../hopmix/__init__.py

@@ -110,12 +110,12 @@ class Prediction(litserve.LitAPI):
         card, options = self.model.card, PredictionOptions(fov=request["fov"])
         asked = PredictionRequest.check(card, "depth", "seg", options, Settings())
         order = asked.order({"image": io.BytesIO(base64.b64decode(request["image"]))}, 1 << 24)
-        sent = order.inputs["image"][None], [order.ticket.task.tangents]
+        sent = order.inputs["image"][None], [order.spec.task.tangents]
         maps, tangents = (torch.tensor(each, device=self.device) for each in sent)
         with torch.inference_mode():
             signal = translate(self.model, "depth", "seg", maps, tangents)
-        values = order.values(Frame(1, to_answer(signal, order.ticket.target)[0].cpu().numpy()))
-        return {"image": png(formats.map_image(values, order.ticket.target))}
+        values = order.values(Frame(1, to_answer(signal, order.spec.target)[0].cpu().numpy()))
+        return {"image": png(formats.map_image(values, order.spec.target))}
 
 
 def serve_with_litserve(kind, path, port, workers, batch, device):

@@ -17,7 +17,7 @@ from benchmarks.peers import paper_model
 from hopmix.app.client import Client
 from hopmix.models import folders, weights
 from hopmix.models.files.listing import list_files
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import PLAIN, Framing, load_domains
 from hopmix.training.run.trainer import mixed_precision, seed_everything, set_rate
 from tests.support.serving import psnr
@@ -31,7 +31,7 @@ def imitation(data, out):
         paper_model(),
         Framing(128, False),
     )
-    student, (cats,) = model.generators[1], load_domains([data / "trainA"], framing, Shelf())
+    student, (cats,) = model.generators[1], load_domains([data / "trainA"], framing, DiskCache())
     student.requires_grad_(True).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(student.parameters(), betas=(0.5, 0.999), fused=True)
     seed_everything(0)

@@ -151,7 +151,7 @@ class HopperCard(BaseCard):
         return (0, 1) if self.reversible else (1,)
 
     @property
-    def snug(self) -> bool:
+    def minimal_padding(self) -> bool:
         """Whether images are padded as little as can be, to give what its original code would."""
         return self.generator.type == "resnet" and self.generator.cyclegan
 

@@ -21,7 +21,7 @@ from hopmix.models.modalities import Categorical, Metric
 from hopmix.models.weights import Model
 
 
-class Route(nn.Module):
+class RouteGraph(nn.Module):
     def __init__(self, model: MixMatch, source: str, target: str) -> None:
         super().__init__()
         self.model, self.source, self.target = model, source, target
@@ -84,4 +84,4 @@ def _routes(model: MixMatch) -> Iterator[Graph]:
             "input_names": ["map", "tangents"],
             "output_names": ["answer"],
         }
-        yield f"{source}-to-{target}", (Route(model, source, target), arguments)
+        yield f"{source}-to-{target}", (RouteGraph(model, source, target), arguments)

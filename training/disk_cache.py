@@ -13,7 +13,7 @@ import numpy as np
 from hopmix.models.files.resize import Map
 
 
-class Shelf:
+class DiskCache:
     """A file with no name in `folder`, which goes when the process does, however it ends."""
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -21,19 +21,19 @@ class Shelf:
         Path(name).unlink()
         weakref.finalize(self, os.close, self.descriptor)
 
-    def put(self, values: Map) -> "Shelved":
+    def put(self, values: Map) -> "CachedArray":
         with open(self.descriptor, "ab", closefd=False) as file:
             offset = file.tell()
             file.write(np.ascontiguousarray(values).data)
-        return Shelved(self, offset, values.shape, values.dtype)
+        return CachedArray(self, offset, values.shape, values.dtype)
 
     def put_all(self, arrays: Mapping[str, Map]) -> Mapping[str, Map]:
-        return _ShelvedMaps({name: self.put(values) for name, values in arrays.items()})
+        return _CachedMaps({name: self.put(values) for name, values in arrays.items()})
 
 
 @dataclass(frozen=True)
-class Shelved:
-    shelf: Shelf
+class CachedArray:
+    disk_cache: DiskCache
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -41,12 +41,12 @@ class Shelved:
     def read(self, top: int = 0, rows: int | None = None) -> Map:
         """All of the array, or so many rows from `top`."""
         values = np.empty((self.shape[0] if rows is None else rows, *self.shape[1:]), self.dtype)
-        os.preadv(self.shelf.descriptor, [values.data], self.offset + top * values[0].nbytes)
+        os.preadv(self.disk_cache.descriptor, [values.data], self.offset + top * values[0].nbytes)
         return values
 
 
-class _ShelvedMaps(Mapping[str, Map]):
-    def __init__(self, arrays: dict[str, Shelved]) -> None:
+class _CachedMaps(Mapping[str, Map]):
+    def __init__(self, arrays: dict[str, CachedArray]) -> None:
         self._arrays = arrays
 
     def __getitem__(self, name: str) -> Map:

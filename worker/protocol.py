@@ -34,12 +34,12 @@ class Hops(Schema):
     hops: int = Field(ge=1, le=MAX_HOPS)
     auto: bool = False
     """Whether `hops` is only the most, and the chain ends when its image arrives or stalls."""
-    snug: bool = False
+    minimal_padding: bool = False
     """Pad as little as the generator allows, to give what its original code would."""
 
     @property
     def shape(self) -> Size:
-        return network_shape(self.size, self.snug)
+        return network_shape(self.size, self.minimal_padding)
 
     @property
     def group(self) -> Hashable:
@@ -134,11 +134,11 @@ def pick_card(cards: Mapping[str, Card], model: str, kind: type[CardT]) -> CardT
 
 
 @lru_cache(1024)
-def network_shape(size: Size, snug: bool = False) -> Size:
+def network_shape(size: Size, minimal_padding: bool = False) -> Size:
     """One of a few shapes, chosen by an image's own size alone and never by its batch."""
 
     def rung(side: int) -> int:
-        step = 4 if snug else max(32, 1 << max(0, side.bit_length() - 4))
+        step = 4 if minimal_padding else max(32, 1 << max(0, side.bit_length() - 4))
         return max(MIN_SIZE, -(-side // step) * step)
 
     return rung(size[0]), rung(size[1])

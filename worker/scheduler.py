@@ -52,9 +52,11 @@ class Step(Protocol):
 class Scheduler:
     """Admitted chains take turns, but for first hops, which go first."""
 
-    def __init__(self, batch_pixels: int, abreast: Callable[[Chain], int] = lambda _: 1) -> None:
-        """`abreast` says how many passes may be under way, if one of them is this chain's."""
-        self.batch_pixels, self.abreast = batch_pixels, abreast
+    def __init__(
+        self, batch_pixels: int, concurrency: Callable[[Chain], int] = lambda _: 1
+    ) -> None:
+        """`concurrency` says how many passes may be under way, if one of them is this chain's."""
+        self.batch_pixels, self.concurrency = batch_pixels, concurrency
         self.clear()
 
     def clear(self) -> None:
@@ -86,7 +88,7 @@ class Scheduler:
         if not (batch := self.next_batch()):
             self._land(len(self._flying) - 1)
             return
-        most = 1 if batch[0].alone else self.abreast(batch[0])
+        most = 1 if batch[0].alone else self.concurrency(batch[0])
         self._land(most - 1)
         beside = most > 1 and len(self.chains) > len(batch)
         self._flying.append((batch, launch(batch, beside)))

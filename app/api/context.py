@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hopmix.app.api.jobs import Job, Jobs, Order, Ticket
+from hopmix.app.api.jobs import Job, Jobs, OutputSpec, PreparedJob
 from hopmix.app.api.tracing import Trace
 from hopmix.app.api.uploads import Uploads, read_upload
 from hopmix.app.settings import Settings
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Context:
     request: Request
     trace: Trace
     settings: Settings
@@ -38,9 +38,9 @@ class Exchange:
         self.trace.model = model
         return card
 
-    async def reopened(self, job: str, ticket: Ticket, file: IO[bytes]) -> Job:
-        def read(limit: int) -> Order:
-            return ticket.reopen(file, limit, read_upload)
+    async def reopened(self, job: str, spec: OutputSpec, file: IO[bytes]) -> Job:
+        def read(limit: int) -> PreparedJob:
+            return spec.reopen(file, limit, read_upload)
 
         return Job(job, await self.uploads.decode(read, MAX_PIXELS))
 
@@ -70,19 +70,19 @@ class Exchange:
 class _Stream(StreamingResponse):
     """It ends when its caller goes, at a fraction of the cost of Starlette's own task group."""
 
-    def __init__(self, exchange: Exchange, *arguments: Any) -> None:
+    def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.exchange = exchange
+        self.context = context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await self.exchange.unless_gone(partial(self.stream_response, send))
+            await self.context.unless_gone(partial(self.stream_response, send))
 
 
-async def _exchange(request: Request) -> AsyncIterator[Exchange]:
+async def _context(request: Request) -> AsyncIterator[Context]:
     state, trace = request.app.state, request.state.trace
     async with AsyncExitStack() as cleanup:
-        yield Exchange(request, trace, state.settings, state.uploads, state.jobs, cleanup)
+        yield Context(request, trace, state.settings, state.uploads, state.jobs, cleanup)
 
 
-ExchangeDep = Annotated[Exchange, Depends(_exchange)]
+ContextDep = Annotated[Context, Depends(_context)]

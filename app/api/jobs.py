@@ -11,16 +11,18 @@ import anyio
 from pydantic import Field, TypeAdapter
 
 from hopmix.app.settings import Settings
-from hopmix.app.tasks.search import SearchOrder
-from hopmix.app.tasks.translate import ChainOrder, ChainTicket
-from hopmix.app.tasks.zero_pair import PredictionOrder, PredictionTicket
+from hopmix.app.tasks.search import PreparedSearch
+from hopmix.app.tasks.translate import ChainOutputSpec, PreparedChain
+from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card
 from hopmix.worker.protocol import Done, Failure, Frame
-from hopmix.worker.queue.store import ApiStore, Limits, Sender, Standing, Submission
+from hopmix.worker.queue.store import ApiStore, JobStatus, Limits, Sender, Submission
 
-Order = ChainOrder | PredictionOrder
-Ticket = ChainTicket | PredictionTicket
-TICKET: TypeAdapter[Ticket] = TypeAdapter(Annotated[Ticket, Field(discriminator="kind")])
+PreparedJob = PreparedChain | PreparedPrediction
+OutputSpec = ChainOutputSpec | PredictionOutputSpec
+OUTPUT_SPEC: TypeAdapter[OutputSpec] = TypeAdapter(
+    Annotated[OutputSpec, Field(discriminator="kind")]
+)
 
 CARDS_SECONDS = 1
 POLL_MS = 1000
@@ -43,7 +45,7 @@ _REFUSALS = {
 @dataclass(frozen=True)
 class Job:
     id: str
-    order: Order
+    prepared: PreparedJob
 
 
 class Jobs:
@@ -69,21 +71,21 @@ class Jobs:
     async def submit(
         self,
         job: str,
-        order: Order | SearchOrder,
+        prepared: PreparedJob | PreparedSearch,
         sender: Sender,
         detached: bool = False,
         retry: tuple[str, str] | None = None,
     ) -> str:
         """Its id, or the one that `retry` stands for. A detached job outlives its caller."""
-        settings, file, ticket = self.settings, order.file, order.ticket
-        kept = file.seek(0, io.SEEK_END) if detached and ticket.needs_upload else 0
+        settings, file, spec = self.settings, prepared.file, prepared.spec
+        kept = file.seek(0, io.SEEK_END) if detached and spec.needs_upload else 0
         submission = Submission(
             id=job,
-            task=ticket.task,
-            inputs=order.inputs,
-            ticket=ticket.model_dump_json(),
+            task=spec.task,
+            inputs=prepared.inputs,
+            spec=spec.model_dump_json(),
             upload_bytes=kept,
-            frame_bytes=ticket.frame_bytes,
+            frame_bytes=spec.frame_bytes,
             sender=sender,
             retry=retry,
         )
@@ -102,11 +104,11 @@ class Jobs:
             raise Failure(*_REFUSALS[verdict])
         return found
 
-    async def look(self, job: str) -> Standing:
-        if not (standing := await self.store.look(job)):
+    async def look(self, job: str) -> JobStatus:
+        if not (status := await self.store.look(job)):
             kept = self.settings.keep_seconds
             raise Failure(404, f"there is no such job: an ended one is kept for {kept} s")
-        return standing
+        return status
 
     async def upload(self, job: str) -> AsyncIterator[bytes]:
         start = 0
@@ -115,13 +117,13 @@ class Jobs:
             yield part
 
     async def follow(
-        self, job: str, order: Order | SearchOrder, after: int = 0
+        self, job: str, prepared: PreparedJob | PreparedSearch, after: int = 0
     ) -> AsyncIterator[Frame | Done | None]:
         """The frames after that hop and then Done, with None for each second of waiting.
 
         It raises the Failure that means they will never come.
         """
-        count, attended = 1 + READ_BYTES // order.ticket.frame_bytes, time.monotonic()
+        count, attended = 1 + READ_BYTES // prepared.spec.frame_bytes, time.monotonic()
         while time.monotonic() < self.closing_at:
             results = await self.store.read(job, after, count, POLL_MS)
             for result in results:

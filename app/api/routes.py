@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Path, Query, Response
 from pydantic import BaseModel, ConfigDict
 
-from hopmix.app.api.context import Exchange, ExchangeDep
+from hopmix.app.api.context import Context, ContextDep
 from hopmix.app.api.errors import PROBLEMS, Problem
-from hopmix.app.api.jobs import TICKET, Job
+from hopmix.app.api.jobs import OUTPUT_SPEC, Job
 from hopmix.app.api.responses import Answer, describe, resumed_at
-from hopmix.app.api.submit import prepare_chain, prepare_prediction, take_in, upload_schema
+from hopmix.app.api.submit import prepare_chain, prepare_prediction, submit_upload, upload_schema
 from hopmix.app.api.uploads import IN_MEMORY_BYTES
 from hopmix.app.tasks import formats
 from hopmix.app.tasks.translate import ChainOptions, ChainRequest
@@ -52,15 +52,15 @@ NO_MORE: dict[int | str, dict[str, Any]] = {204: {"description": "Last-Event-ID 
     responses=_answers(*CHAIN_TYPES, accepted=True),
     openapi_extra=upload_schema(image=PHOTO_NAMES),
 )
-async def translate(options: Annotated[ChainOptions, Query()], exchange: ExchangeDep) -> Response:
+async def translate(options: Annotated[ChainOptions, Query()], context: ContextDep) -> Response:
     """Move a photo toward another domain: `start`, a `frame` a hop, then `done` or `error`."""
     if not options.format:
-        format, encoding = formats.negotiate(exchange.request.headers.get("accept", ""))
+        format, encoding = formats.negotiate(context.request.headers.get("accept", ""))
         chosen = {"format": format, "encoding": options.encoding or encoding}
         options = options.model_copy(update=chosen)
-    card = await exchange.card(options.model, HopperCard)
-    asked = ChainRequest.check(card, options, exchange.settings)
-    return await take_in(exchange, partial(prepare_chain, exchange, asked))
+    card = await context.card(options.model, HopperCard)
+    asked = ChainRequest.check(card, options, context.settings)
+    return await submit_upload(context, partial(prepare_chain, context, asked))
 
 
 @router.post(
@@ -75,27 +75,27 @@ async def zero_pair(
     source: Annotated[str, Path(examples=["depth"])],
     target: Annotated[str, Path(examples=["seg"])],
     options: Annotated[PredictionOptions, Query()],
-    exchange: ExchangeDep,
+    context: ContextDep,
 ) -> Response:
     """Translate between two of a model's modalities. The answer has the upload's size."""
-    card = await exchange.card(options.model, MixMatchCard)
-    asked = PredictionRequest.check(card, source, target, options, exchange.settings)
-    return await take_in(exchange, partial(prepare_prediction, exchange, asked), asked.fusable)
+    card = await context.card(options.model, MixMatchCard)
+    asked = PredictionRequest.check(card, source, target, options, context.settings)
+    return await submit_upload(context, partial(prepare_prediction, context, asked), asked.fusable)
 
 
 @router.get("/jobs/{job}", response_model=Status, response_model_exclude_unset=True)
-async def status(job: JobId, exchange: ExchangeDep) -> dict[str, Any]:
+async def status(job: JobId, context: ContextDep) -> dict[str, Any]:
     """Where a job stands, and how many frames it has made."""
-    exchange.trace.job = job
-    return describe(job, await exchange.jobs.look(job))
+    context.trace.job = job
+    return describe(job, await context.jobs.look(job))
 
 
 @router.delete("/jobs/{job}", status_code=204)
-async def cancel(job: JobId, exchange: ExchangeDep) -> None:
+async def cancel(job: JobId, context: ContextDep) -> None:
     """Stop a job if it has not ended, and delete its pixels."""
-    exchange.trace.job = job
-    if not await exchange.jobs.store.cancel(job):
-        await exchange.jobs.look(job)
+    context.trace.job = job
+    if not await context.jobs.store.cancel(job):
+        await context.jobs.look(job)
 
 
 @router.get(
@@ -103,12 +103,12 @@ async def cancel(job: JobId, exchange: ExchangeDep) -> None:
 )
 async def events(
     job: JobId,
-    exchange: ExchangeDep,
+    context: ContextDep,
     last_event_id: Annotated[str | None, Header(description="The last hop received")] = None,
 ) -> Response:
     """The job's events so far and then as they come, as server-sent events."""
-    after = resumed_at(exchange.request)
-    return Answer(exchange, await _reopened(exchange, job), after=after).stream(sse=True)
+    after = resumed_at(context.request)
+    return Answer(context, await _reopened(context, job), after=after).stream(sse=True)
 
 
 @router.get(
@@ -117,36 +117,36 @@ async def events(
     responses=_answers(*formats.FRAME_MEDIA_TYPES, *MAP_TYPES),
 )
 async def frame(
-    job: JobId, hop: Annotated[int, Path(ge=1, le=MAX_HOPS)], exchange: ExchangeDep
+    job: JobId, hop: Annotated[int, Path(ge=1, le=MAX_HOPS)], context: ContextDep
 ) -> Response:
     """One frame that has been made. A zero-pair answer is frame 1."""
-    found = await _reopened(exchange, job)
-    results = await exchange.jobs.store.read(job, hop - 1, 1, None)
+    found = await _reopened(context, job)
+    results = await context.jobs.store.read(job, hop - 1, 1, None)
     if not results or not isinstance(results[0], Frame):
         raise Failure(404, f"the job has no frame {hop}: its status says how many it has made")
-    return await Answer(exchange, found).frame(results[0])
+    return await Answer(context, found).frame(results[0])
 
 
 @router.get(
     "/jobs/{job}/result", response_class=Response, responses=_answers(*CHAIN_TYPES, *MAP_TYPES)
 )
-async def result(job: JobId, exchange: ExchangeDep) -> Response:
+async def result(job: JobId, context: ContextDep) -> Response:
     """What the POST would have answered without `respond-async`. It waits for the job."""
-    return await Answer(exchange, await _reopened(exchange, job)).whole()
+    return await Answer(context, await _reopened(context, job)).whole()
 
 
-async def _reopened(exchange: Exchange, job: str) -> Job:
+async def _reopened(context: Context, job: str) -> Job:
     """A job that any API process may have accepted."""
-    exchange.trace.job, standing = job, await exchange.jobs.look(job)
-    ticket = TICKET.validate_json(standing.ticket)
-    exchange.trace.model = ticket.task.model
-    file = exchange.cleanup.enter_context(SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
-    if ticket.needs_upload:
-        async for part in exchange.uploads.counted(exchange.jobs.upload(job), exchange.cleanup):
+    context.trace.job, job_status = job, await context.jobs.look(job)
+    spec = OUTPUT_SPEC.validate_json(job_status.spec)
+    context.trace.model = spec.task.model
+    file = context.cleanup.enter_context(SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
+    if spec.needs_upload:
+        async for part in context.uploads.counted(context.jobs.upload(job), context.cleanup):
             file.write(part)
         if not file.tell():
             # Asked again, since the upload goes at the moment that the job fails.
-            if isinstance(end := (await exchange.jobs.look(job)).end, Failure):
+            if isinstance(end := (await context.jobs.look(job)).end, Failure):
                 raise end
             raise Failure(409, "only its own caller can read this job: use Prefer: respond-async")
-    return await exchange.reopened(job, ticket, file)
+    return await context.reopened(job, spec, file)

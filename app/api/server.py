@@ -23,7 +23,7 @@ from starlette.types import ASGIApp
 
 from hopmix.app.api import routes
 from hopmix.app.api.access import guarded
-from hopmix.app.api.context import ExchangeDep
+from hopmix.app.api.context import ContextDep
 from hopmix.app.api.errors import PROBLEMS, handle_errors
 from hopmix.app.api.jobs import POLL_MS, Jobs
 from hopmix.app.api.listener import address, listen, require_key
@@ -42,21 +42,21 @@ private, public = APIRouter(responses=PROBLEMS), APIRouter()
 
 
 @private.get("/models")
-async def models(exchange: ExchangeDep) -> list[dict[str, Any]]:
+async def models(context: ContextDep) -> list[dict[str, Any]]:
     """The card of each model that the workers serve."""
-    cards = await exchange.jobs.cards()
+    cards = await context.jobs.cards()
     return [{"name": name} | card.model_dump(mode="json") for name, card in cards.items()]
 
 
 @private.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(exchange: ExchangeDep) -> Response:
+async def metrics(context: ContextDep) -> Response:
     """The figures of every API process and worker on this Redis, for Prometheus."""
     figures, cards = None, None
     with suppress(RedisError):
-        await exchange.jobs.store.flush(exchange.trace.tally)
-        figures = await exchange.jobs.store.figures()
-        cards = await exchange.jobs.store.cards()
-    text = generate_latest(Exposition(figures, cards or {}, exchange.settings))
+        await context.jobs.store.flush(context.trace.tally)
+        figures = await context.jobs.store.figures()
+        cards = await context.jobs.store.cards()
+    text = generate_latest(Exposition(figures, cards or {}, context.settings))
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -67,9 +67,9 @@ async def healthz() -> dict[str, str]:
 
 
 @public.get("/readyz", responses=PROBLEMS)
-async def readyz(exchange: ExchangeDep) -> dict[str, str]:
+async def readyz(context: ContextDep) -> dict[str, str]:
     """Redis answers, and a worker with its models loaded is making progress."""
-    await exchange.jobs.cards(fresh=True)
+    await context.jobs.cards(fresh=True)
     return {"status": "ready"}
 
 

@@ -14,13 +14,13 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from redis import RedisError
 
-from hopmix.app.api.context import Exchange
-from hopmix.app.api.jobs import TICKET, Job, Order, new_id
+from hopmix.app.api.context import Context
+from hopmix.app.api.jobs import OUTPUT_SPEC, Job, PreparedJob, new_id
 from hopmix.app.api.responses import Answer, describe, resumed_at
 from hopmix.app.api.uploads import IN_MEMORY_BYTES, QUICK_PIXELS, Files, is_quick, read_upload
-from hopmix.app.tasks.search import Choice, SearchOrder
-from hopmix.app.tasks.translate import ChainOrder, ChainRequest
-from hopmix.app.tasks.zero_pair import PredictionOrder, PredictionRequest
+from hopmix.app.tasks.search import Choice, PreparedSearch
+from hopmix.app.tasks.translate import ChainRequest, PreparedChain
+from hopmix.app.tasks.zero_pair import PredictionRequest, PreparedPrediction
 from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.worker import metrics
 from hopmix.worker.protocol import Failure, Frame
@@ -32,13 +32,13 @@ MAX_KEY = 255
 Decoded = TypeVar("Decoded")
 
 
-async def take_in(
-    exchange: Exchange,
-    prepare: Callable[[Files], Awaitable[Order]],
+async def submit_upload(
+    context: Context,
+    prepare: Callable[[Files], Awaitable[PreparedJob]],
     optional: Sequence[str] = (),
 ) -> Response:
-    """`prepare` makes the order from the files."""
-    request, trace, jobs = exchange.request, exchange.trace, exchange.jobs
+    """`prepare` decodes the files and settles what the job is."""
+    request, trace, jobs = context.request, context.trace, context.jobs
     later = bool(re.search(r"\brespond-async\b", ",".join(request.headers.getlist("prefer")), re.I))
     key, after = request.headers.get("idempotency-key"), resumed_at(request)
     if key is not None and not 0 < len(key) <= MAX_KEY:
@@ -47,67 +47,65 @@ async def take_in(
         await jobs.require_room()  # before the cost of decoding
 
     async with AsyncExitStack() as upload:
-        with anyio.move_on_after(seconds := exchange.settings.deadline_seconds) as deadline:
-            files = await upload.enter_async_context(exchange.uploads.receive(request, optional))
+        with anyio.move_on_after(seconds := context.settings.deadline_seconds) as deadline:
+            files = await upload.enter_async_context(context.uploads.receive(request, optional))
             began = time.monotonic()
             retry = await anyio.to_thread.run_sync(_digests, key, request, files) if key else None
             # A repeat is answered before any work, which a full queue could refuse.
             earlier = await jobs.store.retried(*retry) if retry else None
-            order = None if earlier else await prepare(files)
+            prepared = None if earlier else await prepare(files)
         if deadline.cancelled_caught:
             raise Failure(504, f"the upload was not received and read in {seconds} s: try again")
-        if order:
-            job = Job(new_id(), order)
+        if prepared:
+            job = Job(new_id(), prepared)
             if not (detached := later or bool(key)):
-                exchange.cleanup.push_async_callback(_release, exchange, job.id)
+                context.cleanup.push_async_callback(_release, context, job.id)
             sender = Sender(request=trace.id, route=trace.route, waiting=not later)
-            found = await jobs.submit(job.id, order, sender, detached, retry)
+            found = await jobs.submit(job.id, prepared, sender, detached, retry)
             earlier = found if found != job.id else None
         if earlier:  # the model may have changed since
-            ticket = TICKET.validate_json((await jobs.look(earlier)).ticket)
-            job = await exchange.reopened(earlier, ticket, files["image"])
+            spec = OUTPUT_SPEC.validate_json((await jobs.look(earlier)).spec)
+            job = await context.reopened(earlier, spec, files["image"])
         trace.job = job.id
-        if job.order.rereads:
-            exchange.cleanup.push_async_exit(upload.pop_all())
+        if job.prepared.rereads:
+            context.cleanup.push_async_exit(upload.pop_all())
 
     if later:
         headers = {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
         return JSONResponse(describe(job.id, await jobs.look(job.id)), 202, headers)
     if earlier:
-        return await Answer(exchange, job, after=after).whole()
-    return await Answer(exchange, job, trace.stopwatch(began)).whole()
+        return await Answer(context, job, after=after).whole()
+    return await Answer(context, job, trace.stopwatch(began)).whole()
 
 
-async def prepare_chain(exchange: Exchange, asked: ChainRequest, files: Files) -> ChainOrder:
+async def prepare_chain(context: Context, asked: ChainRequest, files: Files) -> PreparedChain:
     file, choice = files["image"], None
-    decode = partial(_decoded, exchange, max_pixels=asked.max_pixels, quick=is_quick(file))
+    decode = partial(_decoded, context, max_pixels=asked.max_pixels, quick=is_quick(file))
     if asked.searches:
         search = await decode(partial(asked.search, file, read=read_upload))
-        choice = await exchange.unless_gone(partial(_searched, exchange, search))
-    return await decode(partial(asked.order, file, read=read_upload, choice=choice))
+        choice = await context.unless_gone(partial(_searched, context, search))
+    return await decode(partial(asked.prepare, file, read=read_upload, choice=choice))
 
 
 async def prepare_prediction(
-    exchange: Exchange, asked: PredictionRequest, files: Files
-) -> PredictionOrder:
-    return await _decoded(exchange, partial(asked.order, files), asked.max_pixels)
+    context: Context, asked: PredictionRequest, files: Files
+) -> PreparedPrediction:
+    return await _decoded(context, partial(asked.prepare, files), asked.max_pixels)
 
 
-async def _searched(exchange: Exchange, search: SearchOrder) -> Choice:
+async def _searched(context: Context, search: PreparedSearch) -> Choice:
     """A short job of its own, so that a photo with no subject is refused before a stream starts."""
-    job, jobs = new_id(), exchange.jobs
+    job, jobs = new_id(), context.jobs
     try:
-        await jobs.submit(
-            job, search, Sender(request=exchange.trace.id, route="find", waiting=True)
-        )
+        await jobs.submit(job, search, Sender(request=context.trace.id, route="find", waiting=True))
         (answer,) = [each async for each in jobs.follow(job, search) if isinstance(each, Frame)]
     finally:
-        await _release(exchange, job)
+        await _release(context, job)
     return search.choose(answer)
 
 
 async def _decoded(
-    exchange: Exchange, read: Callable[[int], Decoded], max_pixels: int, quick: bool = False
+    context: Context, read: Callable[[int], Decoded], max_pixels: int, quick: bool = False
 ) -> Decoded:
     """`read` takes a limit on pixels. A `quick` file is first tried on the event loop."""
     began, decoded = time.monotonic(), None
@@ -115,15 +113,15 @@ async def _decoded(
         with suppress(TooManyPixels):
             decoded = read(min(QUICK_PIXELS, max_pixels))
     if decoded is None:
-        decoded = await exchange.unless_gone(partial(exchange.uploads.decode, read, max_pixels))
-    exchange.trace.observe(metrics.DECODE, time.monotonic() - began)
+        decoded = await context.unless_gone(partial(context.uploads.decode, read, max_pixels))
+    context.trace.observe(metrics.DECODE, time.monotonic() - began)
     return decoded
 
 
-async def _release(exchange: Exchange, job: str) -> None:
-    gave_up = exchange.trace.status >= 500
+async def _release(context: Context, job: str) -> None:
+    gave_up = context.trace.status >= 500
     with anyio.CancelScope(shield=True), suppress(RedisError):  # its keys expire anyway
-        await exchange.jobs.store.release(job, "failed" if gave_up else "cancelled")
+        await context.jobs.store.release(job, "failed" if gave_up else "cancelled")
 
 
 def _digests(key: str, request: Request, files: Files) -> tuple[str, str]:

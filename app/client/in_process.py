@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from hopmix.app.client.results import Frame, Prediction
 from hopmix.app.settings import Settings
-from hopmix.app.tasks.search import SearchOrder
-from hopmix.app.tasks.translate import ChainOptions, ChainOrder, ChainRequest
-from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionOrder, PredictionRequest
+from hopmix.app.tasks.search import PreparedSearch
+from hopmix.app.tasks.translate import ChainOptions, ChainRequest, PreparedChain
+from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest, PreparedPrediction
 from hopmix.models import folders
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
@@ -55,21 +55,21 @@ class Local:
         return pick_card(await self.models(), model, kind)
 
     async def frames(self, image: bytes, options: ChainOptions) -> AsyncGenerator[Frame]:
-        order, step = await self._chain(image, options)
-        found = order.ticket.choice.subjects if order.ticket.choice else ()
-        async with aclosing(self._run(order, step)) as frames:
+        prepared, step = await self._chain(image, options)
+        found = prepared.spec.choice.subjects if prepared.spec.choice else ()
+        async with aclosing(self._run(prepared, step)) as frames:
             async for frame in frames:
-                draw = partial(order.picture, frame)
-                picture = await self._off_loop(draw) if order.ticket.full else draw()
+                draw = partial(prepared.picture, frame)
+                picture = await self._off_loop(draw) if prepared.spec.full else draw()
                 reading = frame.hybridness and round(frame.hybridness, 3)
-                yield Frame(frame.hop, reading, order.ticket.encoding, picture, found)
+                yield Frame(frame.hop, reading, prepared.spec.encoding, picture, found)
 
     async def picture(self, image: bytes, options: ChainOptions) -> bytes:
-        order, step = await self._chain(image, options)
-        frames = [frame async for frame in self._run(order, step)]
-        if order.ticket.format == "last":
-            return await self._off_loop(partial(order.body, frames[-1]))
-        return await self._off_loop(partial(order.joined, frames))
+        prepared, step = await self._chain(image, options)
+        frames = [frame async for frame in self._run(prepared, step)]
+        if prepared.spec.format == "last":
+            return await self._off_loop(partial(prepared.body, frames[-1]))
+        return await self._off_loop(partial(prepared.joined, frames))
 
     async def predict(
         self, source: str, target: str, files: Mapping[str, bytes], options: PredictionOptions
@@ -79,12 +79,12 @@ class Local:
         if extra := files.keys() - {"image", *asked.fusable}:
             raise InputError(f"{extra.pop()} cannot be fused on this route: leave it out")
         opened = {name: io.BytesIO(data) for name, data in files.items()}
-        order = await self._off_loop(partial(asked.order, opened, asked.max_pixels))
-        (frame,) = [frame async for frame in self._run(order, step)]
-        values = await self._off_loop(partial(order.values, frame))
-        return Prediction(values, order.ticket.target, order.ticket.facts)
+        prepared = await self._off_loop(partial(asked.prepare, opened, asked.max_pixels))
+        (frame,) = [frame async for frame in self._run(prepared, step)]
+        values = await self._off_loop(partial(prepared.values, frame))
+        return Prediction(values, prepared.spec.target, prepared.spec.facts)
 
-    async def _chain(self, image: bytes, options: ChainOptions) -> tuple[ChainOrder, Step]:
+    async def _chain(self, image: bytes, options: ChainOptions) -> tuple[PreparedChain, Step]:
         card, step = await self._model(options.model, HopperCard)
         asked = ChainRequest.check(card, options, self.settings)
         file, choice = io.BytesIO(image), None
@@ -92,15 +92,15 @@ class Local:
             search = await self._off_loop(partial(asked.search, file, asked.max_pixels))
             (answer,) = [frame async for frame in self._run(search, step)]
             choice = search.choose(answer)
-        order = partial(asked.order, file, asked.max_pixels, choice=choice)
-        return await self._off_loop(order), step
+        prepared = partial(asked.prepare, file, asked.max_pixels, choice=choice)
+        return await self._off_loop(prepared), step
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         async with self.codecs:
             return await asyncio.to_thread(work)
 
     async def _run(
-        self, order: ChainOrder | SearchOrder | PredictionOrder, step: Step
+        self, prepared: PreparedChain | PreparedSearch | PreparedPrediction, step: Step
     ) -> AsyncGenerator[protocol.Frame]:
         def deliver(result: protocol.Frame | Failure) -> bool:
             with suppress(RuntimeError):  # the caller's loop has closed
@@ -111,7 +111,7 @@ class Local:
             raise Failure(503, "the client has been closed")
         loop, wanted = asyncio.get_running_loop(), True
         results: asyncio.Queue[protocol.Frame | Failure] = asyncio.Queue()
-        self.worker.submit(Chain("", order.ticket.task, order.inputs, step), deliver)
+        self.worker.submit(Chain("", prepared.spec.task, prepared.inputs, step), deliver)
         try:
             while wanted:
                 if isinstance(result := await results.get(), Failure):

@@ -33,7 +33,7 @@ class Choice(Schema):
     """The part of the photo that the square needs."""
 
 
-class SearchTicket(Schema):
+class SearchOutputSpec(Schema):
     kind: Literal["search"] = "search"
     task: Search
 
@@ -47,8 +47,8 @@ class SearchTicket(Schema):
 
 
 @dataclass(frozen=True)
-class SearchOrder:
-    ticket: SearchTicket
+class PreparedSearch:
+    spec: SearchOutputSpec
     file: IO[bytes]
     photo: Photo
     landmarks: Landmarks
@@ -64,7 +64,7 @@ class SearchOrder:
         found = [s.resized(self.photo.image.size, size) for s in subjects.from_array(answer.values)]
         if not found:
             raise InputError(
-                f"{self.ticket.task.model} found no subject in the image: use crop=none for the "
+                f"{self.spec.task.model} found no subject in the image: use crop=none for the "
                 "whole picture, or crop=x,y,w,h for a part of it"
             )
         if self.number > len(found):

@@ -12,7 +12,7 @@ from pydantic_core import PydanticCustomError
 
 from hopmix.app.settings import Settings
 from hopmix.app.tasks import formats
-from hopmix.app.tasks.search import Choice, SearchOrder, SearchTicket
+from hopmix.app.tasks.search import Choice, PreparedSearch, SearchOutputSpec
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.models.files.high_bit_depth import Window
@@ -85,7 +85,7 @@ class ChainOptions(Schema):
         return x, y, width, height
 
 
-class ChainTicket(Schema):
+class ChainOutputSpec(Schema):
     """All that any process needs, beside the upload, to show a job's frames."""
 
     kind: Literal["chain"] = "chain"
@@ -131,7 +131,7 @@ class ChainTicket(Schema):
             **found,
         }
 
-    def reopen(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> "ChainOrder":
+    def reopen(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> "PreparedChain":
         photo = None
         if self.needs_upload:
             read = partial(read, file, window=self.window, max_pixels=max_pixels)
@@ -139,19 +139,19 @@ class ChainTicket(Schema):
                 photo = read_square(read, self.choice.square, self.choice.bounds, self.task.size[0])
             else:
                 photo = read(fit=partial(_fixed, self.task.size), crop=self.crop)
-        return ChainOrder(self, file, photo)
+        return PreparedChain(self, file, photo)
 
 
 @dataclass(frozen=True)
-class ChainOrder:
-    ticket: ChainTicket
+class PreparedChain:
+    spec: ChainOutputSpec
     file: IO[bytes]
     photo: Photo | None
 
     @property
     def rereads(self) -> bool:
         """A large photo is decoded again for each frame, so that it waits on disk."""
-        return self.ticket.full
+        return self.spec.full
 
     @property
     def inputs(self) -> Inputs:
@@ -160,33 +160,33 @@ class ChainOrder:
 
     def picture(self, frame: Frame | None) -> Image.Image:
         """`frame` as the caller wants it or, for None, the input."""
-        ticket, photo = self.ticket, self.photo
+        spec, photo = self.spec, self.photo
         if not photo:
             assert frame
             return Image.fromarray(frame.values)
         image, alpha = Image.fromarray(frame.values) if frame else photo.image.copy(), photo.alpha
-        opaque = ticket.encoding == "jpeg" or ticket.format == "gif"
-        if ticket.full:
-            whole = read_photo(self.file, window=ticket.window, on_white=opaque)
-            if ticket.choice:
-                blend_in(whole.image, ticket.choice.square, photo.image, image)
+        opaque = spec.encoding == "jpeg" or spec.format == "gif"
+        if spec.full:
+            whole = read_photo(self.file, window=spec.window, on_white=opaque)
+            if spec.choice:
+                blend_in(whole.image, spec.choice.square, photo.image, image)
             else:
-                carry_back(whole.image, ticket.crop or (0, 0, *ticket.size), photo.image, image)
+                carry_back(whole.image, spec.crop or (0, 0, *spec.size), photo.image, image)
             image, alpha = whole.image, whole.alpha
         if alpha and not opaque:
             image.putalpha(alpha)
         return image
 
     def body(self, frame: Frame) -> bytes:
-        ticket = self.ticket
-        if ticket.encoding == "png" and not (ticket.full or ticket.transparent):
+        spec = self.spec
+        if spec.encoding == "png" and not (spec.full or spec.transparent):
             return write_png(frame.values)
-        return encode(self.picture(frame), ticket.encoding)
+        return encode(self.picture(frame), spec.encoding)
 
     def joined(self, frames: Sequence[Frame]) -> bytes:
         """The input and the frames in one file, as the strip or GIF that was asked for."""
         pictures = [self.picture(frame) for frame in (None, *frames)]
-        return formats.joined(pictures, self.ticket.format, self.ticket.encoding)
+        return formats.joined(pictures, self.spec.format, self.spec.encoding)
 
 
 @dataclass(frozen=True)
@@ -237,22 +237,22 @@ class ChainRequest:
         """Of the square around a subject."""
         return self._fit(max_pixels, (self.card.size, self.card.size))[0]
 
-    def search(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> SearchOrder:
+    def search(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> PreparedSearch:
         card, options = self.card, self.options
         assert card.finder
         self._side(self.max_pixels)  # too much work is refused before any is done
         photo = read(file, fit=search_size, max_pixels=max_pixels, window=self._window)
         task = Search(model=options.model, digest=card.digest, size=photo.image.size)
-        ticket = SearchTicket(task=task)
-        return SearchOrder(ticket, file, photo, card.finder.landmarks, options.subject or 1)
+        spec = SearchOutputSpec(task=task)
+        return PreparedSearch(spec, file, photo, card.finder.landmarks, options.subject or 1)
 
-    def order(
+    def prepare(
         self,
         file: IO[bytes],
         max_pixels: int,
         read: Read = read_photo,
         choice: Choice | None = None,
-    ) -> ChainOrder:
+    ) -> PreparedChain:
         """`choice` is what the search came to, if there was one."""
         card, options, full = self.card, self.options, self.options.output == "full"
         read = partial(read, file, max_pixels=max_pixels, window=self._window)
@@ -267,9 +267,9 @@ class ChainRequest:
             target=self.target,
             hops=self.hops,
             auto=options.hops == "auto",
-            snug=card.snug,
+            minimal_padding=card.minimal_padding,
         )
-        ticket = ChainTicket(
+        spec = ChainOutputSpec(
             task=task,
             to=card.domains[self.target],
             crop=options.box,
@@ -281,8 +281,8 @@ class ChainRequest:
             window=self._window,
             transparent=photo.alpha is not None,
         )
-        self._check_answer(ticket.size)
-        return ChainOrder(ticket, file, photo)
+        self._check_answer(spec.size)
+        return PreparedChain(spec, file, photo)
 
     def _fit(self, max_pixels: int, size: Size) -> Size:
         short, settings = self.options.size, self.settings

@@ -43,7 +43,7 @@ class PredictionOptions(Schema):
     )
 
 
-class PredictionTicket(Schema):
+class PredictionOutputSpec(Schema):
     """All that any process needs, beside the upload, to show a job's answer."""
 
     kind: Literal["prediction"] = "prediction"
@@ -78,13 +78,13 @@ class PredictionTicket(Schema):
         named = self.task.model_dump(include={"model", "digest", "source", "target", "hops"})
         return named | {"width": self.size[0], "height": self.size[1]} | self.facts
 
-    def reopen(self, file: IO[bytes], *_: object) -> "PredictionOrder":
-        return PredictionOrder(self, file, {}, None)
+    def reopen(self, file: IO[bytes], *_: object) -> "PreparedPrediction":
+        return PreparedPrediction(self, file, {}, None)
 
 
 @dataclass(frozen=True)
-class PredictionOrder:
-    ticket: PredictionTicket
+class PreparedPrediction:
+    spec: PredictionOutputSpec
     file: IO[bytes]
     inputs: Inputs
     guide: Map | None
@@ -95,16 +95,16 @@ class PredictionOrder:
 
     def values(self, frame: Frame) -> Map:
         """The answer at the upload's size."""
-        ticket, guide = self.ticket, self.guide
+        spec, guide = self.spec, self.guide
         if guide is None:
-            guide, _ = _read(self.file, ticket.source, ticket.units_per_meter)
-        return restore(frame.values, ticket.target, guide, ticket.source)
+            guide, _ = _read(self.file, spec.source, spec.units_per_meter)
+        return restore(frame.values, spec.target, guide, spec.source)
 
     def body(self, frame: Frame) -> bytes:
-        ticket, values = self.ticket, self.values(frame)
-        if ticket.format == "json":
-            return formats.map_json(values, frame.values, ticket.target, ticket.facts)
-        return formats.map_file(values, ticket.target, ticket.format)
+        spec, values = self.spec, self.values(frame)
+        if spec.format == "json":
+            return formats.map_json(values, frame.values, spec.target, spec.facts)
+        return formats.map_file(values, spec.target, spec.format)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class PredictionRequest:
         """The second file that may be sent."""
         return [] if self.card.anchor in (self.source, self.target) else [self.card.anchor]
 
-    def order(self, files: Mapping[str, IO[bytes]], max_pixels: int) -> PredictionOrder:
+    def prepare(self, files: Mapping[str, IO[bytes]], max_pixels: int) -> PreparedPrediction:
         card, options, source = self.card, self.options, self.card.modalities[self.source]
         values, facts = _read(files["image"], source, options.units_per_meter, max_pixels)
         size = size_of(values)
@@ -170,7 +170,7 @@ class PredictionRequest:
             tangents=tangents,
             alpha=facts.get("alpha"),
         )
-        ticket = PredictionTicket(
+        spec = PredictionOutputSpec(
             task=task,
             source=source,
             target=card.modalities[self.target],
@@ -180,7 +180,7 @@ class PredictionRequest:
             facts=facts,
         )
         guide = values if size[0] * size[1] <= KEPT_PIXELS else None
-        return PredictionOrder(ticket, files["image"], inputs, guide)
+        return PreparedPrediction(spec, files["image"], inputs, guide)
 
     def _second(self, file: IO[bytes], size: Size, max_pixels: int) -> Map:
         anchor = self.card.anchor

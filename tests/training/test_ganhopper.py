@@ -8,7 +8,7 @@ from hopmix.app.cli.main import main
 from hopmix.models import weights
 from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator
 from hopmix.training.data import domain_folders
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
 from hopmix.training.ganhopper.discriminators import Pool
 from hopmix.training.ganhopper.recipe import HopperRecipe
@@ -58,7 +58,7 @@ def test_the_paper_preset_has_the_published_shape():
 def test_a_short_run_moves_hybridness_and_colour_toward_the_target(domains, trained, target):
     model = weights.load(trained)
     framing = Framing(32, native=False)
-    photos = load_domains(domain_folders(domains, "test"), framing, Shelf())[1 - target].photos
+    photos = load_domains(domain_folders(domains, "test"), framing, DiskCache())[1 - target].photos
     chain = model.chain(framing.fixed_views(photos), target, 4)
     readings = [model.hybridness(target)(frame).mean().item() for frame in chain]
     assert readings == sorted(readings)
@@ -88,13 +88,13 @@ def test_extra_hops_close_ups_and_markings_that_only_generators_see(domains, res
     settings = [*toys.TINY_HOPPER, f'backbone="{resnet}"', "weights.guidance=1", *changes]
     recipe = load_recipe(HopperRecipe, "ganhopper-compact", None, settings)
     trainer = HopperTrainer(recipe, domain_folders(domains, "train"), CPU, domains)
-    seen = {"hybrid": [], "viewer": [], "backbone": []}
-    parts = trainer.hybrid, trainer.viewer, trainer.viewer.resnet.embedder
+    seen = {"hybrid": [], "views": [], "backbone": []}
+    parts = trainer.hybrid, trainer.backbone, trainer.backbone.resnet.embedder
     for part, inputs in zip(parts, seen.values(), strict=True):
         part.register_forward_pre_hook(lambda _, given, inputs=inputs: inputs.append(given[0]))
     assert all(loss.isfinite() for loss in trainer.step(0.5).values())
     assert [each.shape[2] for each in seen["backbone"]] == [32] * (1 + 2 * recipe.hops)
-    (real_a, real_b), (input_a, input_b) = seen["viewer"][0].chunk(2), seen["hybrid"][1].chunk(2)
+    (real_a, real_b), (input_a, input_b) = seen["views"][0].chunk(2), seen["hybrid"][1].chunk(2)
     assert (torch.equal(real_a, input_a), torch.equal(real_b, input_b)) == (False, True)
     trainer.review()
     assert seen["backbone"][-1].shape[2] == 64

@@ -16,10 +16,10 @@ from hopmix.models.mixmatch import geometry
 from hopmix.models.mixmatch.networks import Code, Encoder, Unpool, fuse, pool
 from hopmix.models.modalities import Categorical, Metric
 from hopmix.training.backbones import start_from_vgg16
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.mixmatch.augment import View, rotation
 from hopmix.training.mixmatch.data import load_dataset
-from hopmix.training.mixmatch.metrics import Tally
+from hopmix.training.mixmatch.metrics import Scorer
 from hopmix.training.mixmatch.recipe import MixMatchRecipe, plan
 from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.recipe import load_recipe
@@ -58,9 +58,9 @@ def test_a_teacher_labels_the_missing_modality_once(rooms, dino, tmp_path):
     MixMatchTrainer(recipe, rooms, CPU, tmp_path)
     shutil.rmtree(tmp_path / "dino")
     trainer = MixMatchTrainer(recipe, rooms, CPU, tmp_path)
-    scene, lesson = trainer.held_out["depth"][0]
+    scene, pseudo_labels = trainer.held_out["depth"][0]
     truth = toys.room([1, int(scene.name)], 48, 32)["seg"]
-    assert (lesson["seg"].argmax(0) == truth).mean() > 0.8
+    assert (pseudo_labels["seg"].argmax(0) == truth).mean() > 0.8
     assert {"guidance", "to_seg", "to_depth", "to_rgb", "gan", "latent"} <= set(trainer.step(0))
 
 
@@ -116,17 +116,17 @@ def test_unmatched_and_unreadable_files_are_all_named(rooms):
     Image.new("L", (96, 64), 9).save(rooms / "rgb-seg/seg/3.png")
     Image.new("RGB", (64, 64)).save(rooms / "rgb-depth/rgb/4.png")
     with pytest.raises(InputError) as caught:
-        load_dataset(rooms, KNOWN, (96, 64), Shelf())
+        load_dataset(rooms, KNOWN, (96, 64), DiskCache())
     for words in ("1.png: no file in", "2.png: the file is empty", "class ids 9", "4.png (64×64)"):
         assert words in str(caught.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_class_list_from_a_windows_editor_reads_like_a_clean_one(rooms, encoding):
-    clean = load_dataset(rooms, KNOWN, (96, 64), Shelf()).modalities
+    clean = load_dataset(rooms, KNOWN, (96, 64), DiskCache()).modalities
     text = json.dumps(toys.CLASSES, indent=1).replace("\n", "\r\n")
     (rooms / "classes.json").write_bytes(text.encode(encoding))
-    assert load_dataset(rooms, KNOWN, (96, 64), Shelf()).modalities == clean
+    assert load_dataset(rooms, KNOWN, (96, 64), DiskCache()).modalities == clean
     assert (clean["seg"].classes, clean["seg"].ignore) == (tuple(toys.CLASSES), 0)
 
 
@@ -160,11 +160,11 @@ def test_up_is_found_however_the_camera_is_held(pitch, roll):
 
 
 def test_scores_by_hand():
-    tally = Tally(Categorical(classes=("a", "b", "c")))
+    tally = Scorer(Categorical(classes=("a", "b", "c")))
     tally.add(np.array([0, 0, 1, 1, 1], np.uint8), np.array([0, 1, 1, 1, 255], np.uint8))
     assert tally.class_iou() == pytest.approx({"a": 50, "b": 200 / 3})
     assert tally.scores() == pytest.approx({"miou": 175 / 3, "accuracy": 75})
-    tally = Tally(Metric())
+    tally = Scorer(Metric())
     tally.add(np.array([1.2, 1, 9]), np.array([1, 2, 0]))
     assert tally.scores() == pytest.approx({"delta1": 0.5, "rmse": math.sqrt(1.04 / 2)})
 

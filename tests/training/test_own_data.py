@@ -11,7 +11,7 @@ from PIL import Image
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.files.photos import read_photo
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Augment, Framing, load_domains
 from hopmix.worker.queue.store import on_offer
 from tests.models.test_images import png
@@ -60,7 +60,7 @@ def test_decoded_photos_are_not_held_in_memory_and_whole_files_are_held_out(tmp_
     for index in range(200):
         write(tmp_path / f"{index}.bmp", data)
     tracemalloc.start()
-    (domain,) = load_domains([tmp_path], Framing(128, native=False), Shelf(tmp_path))
+    (domain,) = load_domains([tmp_path], Framing(128, native=False), DiskCache(tmp_path))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 200 * len(data) / 5
@@ -74,7 +74,7 @@ def test_native_crops_are_never_resampled(tmp_path):
     for name in "ab":
         write(tmp_path / f"{name}.png", saved(board))
     framing = Framing(32, native=True)
-    (domain,) = load_domains([tmp_path], framing, Shelf())
+    (domain,) = load_domains([tmp_path], framing, DiskCache())
     views = framing.random_views(domain.photos * 4, Augment(zoom=(1.3, 1.6), tilt=10, tint=1))
     assert (views.diff().abs() == 2).all()
     assert framing.fixed_views(domain.photos, at_least=6).shape == (6, 3, 32, 32)

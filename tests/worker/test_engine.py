@@ -71,7 +71,7 @@ def test_fourth_frames_match_plain_fp32_pytorch(engine, target, size):
 def test_the_papers_generator_runs_in_every_precision(engine, cyclegan, size):
     model, pixels = toys.hopper(32, 1, cyclegan=cyclegan), np.array(cat(size))
     expected = to_bytes(model.chain(from_bytes(torch.tensor(pixels)[None]), 1, 1)[1])[0]
-    task = Hops(model="", digest="", size=size, target=1, hops=1, snug=cyclegan)
+    task = Hops(model="", digest="", size=size, target=1, hops=1, minimal_padding=cyclegan)
     (frame,) = engine.step([Chain("id", task, {"image": pixels}, engine.load(model, lazily=True))])
     assert psnr(frame.values, expected) > engine.decibels - 5 * engine.int8
 

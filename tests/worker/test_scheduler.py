@@ -64,9 +64,9 @@ chains = st.builds(chain, st.integers(1, 6), sizes, st.integers(0, 1), alone=st.
 
 
 @given(st.lists(chains), st.integers(1, 9), st.integers(1, 4))
-def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room, abreast):
+def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room, concurrency):
     def most(each):
-        return abreast if each.task.size[0] == 128 and not each.alone else 1
+        return concurrency if each.task.size[0] == 128 and not each.alone else 1
 
     def launch(batch, beside):
         assert len({each.task.group for each in batch}) == 1

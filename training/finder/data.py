@@ -17,7 +17,7 @@ from hopmix.models.files.listing import list_files
 from hopmix.models.files.photos import Size, read_photo, with_short_side
 from hopmix.models.ganhopper.subjects import Subject
 from hopmix.training.data import read_all, require_none
-from hopmix.training.disk_cache import Shelf, Shelved
+from hopmix.training.disk_cache import CachedArray, DiskCache
 
 COLUMNS = "photo", "left_x", "left_y", "right_x", "right_y"
 KEPT_SIDE = 512
@@ -28,7 +28,7 @@ KEPT_SIDE = 512
 class Example:
     name: str
     path: Path
-    pixels: Shelved
+    pixels: CachedArray
     subjects: list[Subject]
     """In the coordinates of `pixels`."""
 
@@ -69,13 +69,13 @@ def read_points(path: Path) -> dict[str, list[Subject]]:
 
 
 def load_examples(
-    photos: Path, points: Path, negatives: Sequence[Path], shelf: Shelf
+    photos: Path, points: Path, negatives: Sequence[Path], disk_cache: DiskCache
 ) -> tuple[list[Example], list[Example]]:
     """The photos that `points` lists, and those in the folders of `negatives`."""
     problems: list[str] = []
 
     def load(named: dict[Path, tuple[str, list[Subject]]]) -> list[Example]:
-        return read_all(list(named), partial(_shelve, shelf, named), problems)
+        return read_all(list(named), partial(_read_into, disk_cache, named), problems)
 
     labelled = load({photos / name: (name, s) for name, s in sorted(read_points(points).items())})
     if len(labelled) < 2 and not problems:
@@ -89,14 +89,16 @@ def load_examples(
     return labelled, empty
 
 
-def _shelve(shelf: Shelf, named: dict[Path, tuple[str, list[Subject]]], file: IO[bytes]) -> Example:
+def _read_into(
+    disk_cache: DiskCache, named: dict[Path, tuple[str, list[Subject]]], file: IO[bytes]
+) -> Example:
     name, subjects = named[path := Path(file.name)]
     photo = read_photo(file, _kept_size)
     width, height = photo.original
     if not all(0 <= s.middle.real < width and 0 <= s.middle.imag < height for s in subjects):
         raise InputError(f"its points lie outside its {width}×{height} pixels, when it is upright")
     resized = [subject.resized(photo.original, photo.image.size) for subject in subjects]
-    return Example(name, path, shelf.put(np.asarray(photo.image)), resized)
+    return Example(name, path, disk_cache.put(np.asarray(photo.image)), resized)
 
 
 def _kept_size(size: Size) -> Size:

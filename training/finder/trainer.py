@@ -18,10 +18,10 @@ from hopmix.models.ganhopper.subjects import STRIDE, Subject, cell_centres, sear
 from hopmix.models.schema import BelowOne, Schema
 from hopmix.models.tensors import from_bytes
 from hopmix.training.data import fingerprint, split
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.finder.augment import CROP, DISTANCES, random_crop, recoloured
 from hopmix.training.finder.data import Example, load_examples
-from hopmix.training.ganhopper.discriminators import Viewer
+from hopmix.training.ganhopper.discriminators import Backbone
 from hopmix.training.run.average import Average
 from hopmix.training.run.trainer import (
     Review,
@@ -65,7 +65,7 @@ class FinderTrainer:
         out: Path,
     ) -> None:
         self.recipe, self.device = recipe, device
-        groups = load_examples(photos, points, negatives, Shelf(out))
+        groups = load_examples(photos, points, negatives, DiskCache(out))
         self.fingerprint = fingerprint(
             [[example.path for example in group] for group in groups],
             [example.subjects for example in groups[0]],
@@ -78,7 +78,7 @@ class FinderTrainer:
             kept += [group[index] for index in train]
             self.held_out += [group[index] for index in held[:MOST_REVIEWED]]
 
-        resnet = Viewer(recipe.backbone)
+        resnet = Backbone(recipe.backbone)
         seed_everything(recipe.seed)
         w0, w1, w2, *_ = resnet.widths
         self.spec = FinderSpec(

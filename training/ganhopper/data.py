@@ -22,7 +22,7 @@ from hopmix.models.files.photos import Size, read_photo, with_short_side
 from hopmix.models.schema import Schema
 from hopmix.models.tensors import from_bytes
 from hopmix.training.data import read_all, require_none, split
-from hopmix.training.disk_cache import Shelf, Shelved
+from hopmix.training.disk_cache import CachedArray, DiskCache
 
 WINDOW_FILES = 300
 """A window is measured on at most this many of a domain's files."""
@@ -62,13 +62,13 @@ class Framing:
             )
         return size
 
-    def random_views(self, photos: Sequence[Shelved], augment: Augment) -> Tensor:
+    def random_views(self, photos: Sequence[CachedArray], augment: Augment) -> Tensor:
         # Each view has a generator of its own, so the order of the threads cannot change it.
         chances = [random.Random(random.getrandbits(64)) for _ in photos]
         with ThreadPoolExecutor(get_num_threads()) as pool:
             return _stack([*pool.map(partial(self._random_view, augment), photos, chances)])
 
-    def fixed_views(self, photos: Sequence[Shelved], at_least: int = 0) -> Tensor:
+    def fixed_views(self, photos: Sequence[CachedArray], at_least: int = 0) -> Tensor:
         """Each photo's centre. At native scale, further crops make up the number `at_least`."""
         if not self.native:
             square = partial(ImageOps.fit, size=(self.size, self.size))
@@ -77,12 +77,14 @@ class Framing:
         places = (0.5 + steps * [0.7549, 0.5698]) % 1  # spread evenly, however many there are
         return _stack([self._crop(photo, x, y) for x, y in places for photo in photos])
 
-    def _crop(self, photo: Shelved, x: float, y: float) -> Image.Image:
+    def _crop(self, photo: CachedArray, x: float, y: float) -> Image.Image:
         height, width = photo.shape[:2]
         left, top = int(x * (width - self.size + 1)), int(y * (height - self.size + 1))
         return Image.fromarray(photo.read(top, self.size)[:, left : left + self.size])
 
-    def _random_view(self, augment: Augment, stored: Shelved, chance: random.Random) -> Image.Image:
+    def _random_view(
+        self, augment: Augment, stored: CachedArray, chance: random.Random
+    ) -> Image.Image:
         if self.native:
             view = self._crop(stored, chance.random(), chance.random())
         else:
@@ -108,10 +110,10 @@ class Framing:
 class Domain:
     folder: Path
     paths: list[Path]
-    photos: list[Shelved]
+    photos: list[CachedArray]
     window: Window | None
 
-    def split(self) -> tuple[list[Shelved], list[Shelved]]:
+    def split(self) -> tuple[list[CachedArray], list[CachedArray]]:
         """For training and for validation. Whole files are held out, never crops of one."""
         kept, held = split([path.relative_to(self.folder).as_posix() for path in self.paths])
         return [self.photos[i] for i in kept], [self.photos[i] for i in held]
@@ -120,7 +122,7 @@ class Domain:
 def load_domains(
     folders: Sequence[Path],
     framing: Framing,
-    shelf: Shelf,
+    disk_cache: DiskCache,
     windows: Sequence[Window | None] | None = None,
 ) -> list[Domain]:
     """Read every photo, or name those that cannot be. `windows` are measured if not given."""
@@ -131,7 +133,7 @@ def load_domains(
         if len(paths) < 2:
             problems.append(f"{folder}: it needs at least two images, and has {len(paths)}")
         window = windows[index] if windows else _measure_window(paths)
-        photos = read_all(paths, partial(_shelve, framing, window, shelf), problems)
+        photos = read_all(paths, partial(_read_into, framing, window, disk_cache), problems)
         domains.append(Domain(folder, paths, photos, window))
     require_none(problems)
     return domains
@@ -148,8 +150,10 @@ def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
     return Image.fromarray((np.asarray(view) * streaks * gains).round().astype(np.uint8))
 
 
-def _shelve(framing: Framing, window: Window | None, shelf: Shelf, file: IO[bytes]) -> Shelved:
-    return shelf.put(np.asarray(read_photo(file, framing.kept_size, window=window).image))
+def _read_into(
+    framing: Framing, window: Window | None, disk_cache: DiskCache, file: IO[bytes]
+) -> CachedArray:
+    return disk_cache.put(np.asarray(read_photo(file, framing.kept_size, window=window).image))
 
 
 def _measure_window(paths: Sequence[Path]) -> Window | None:

@@ -25,7 +25,7 @@ JITTER = 4
 HEAD_WIDTH = 64
 
 
-class Viewer(nn.Module):
+class Backbone(nn.Module):
     """Images to views. `backbone` names a transformers ResNet, or is empty for pixels alone."""
 
     def __init__(self, backbone: str, zoom: float = 1) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper import metrics
 from hopmix.training.ganhopper.data import Framing, load_domains
 from hopmix.training.ganhopper.judges import (
@@ -48,7 +48,7 @@ def evaluate_hops(
     framing = Framing(card.size, card.native)
     photos = [
         (domain.photos if split == "test" else domain.split()[1])[:MOST_PHOTOS]
-        for domain in load_domains(folders, framing, Shelf(), card.windows)
+        for domain in load_domains(folders, framing, DiskCache(), card.windows)
     ]
     if min(map(len, photos)) < 3:
         raise InputError(f"the {split} split needs at least three images of each domain")

@@ -17,7 +17,7 @@ from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.ganhopper.data import Augment
 
 
-class Weights(Schema):
+class HopperWeights(Schema):
     cycle: NonNegativeFloat
     adversarial: NonNegativeFloat
     hybrid: NonNegativeFloat
@@ -44,7 +44,7 @@ class HopperRecipe(Schema):
     backbone_zoom: float = Field(1, ge=0.25, le=4)
     close_ups: float = Field(0, ge=0, le=1)
     pool: NonNegativeInt
-    weights: Weights
+    weights: HopperWeights
     ease: float = Field(ge=0, le=1)
     rate: PositiveFloat
     muon_rate: NonNegativeFloat

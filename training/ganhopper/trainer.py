@@ -13,10 +13,10 @@ from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator, UNetGen
 from hopmix.models.tensors import best_precision
 from hopmix.training import losses
 from hopmix.training.data import fingerprint
-from hopmix.training.disk_cache import Shelf, Shelved
+from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.ganhopper.augment import marked
 from hopmix.training.ganhopper.data import Augment, Framing, load_domains
-from hopmix.training.ganhopper.discriminators import Critic, Pool, Viewer, Views, together
+from hopmix.training.ganhopper.discriminators import Backbone, Critic, Pool, Views, together
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.ganhopper.validate import review_hops
 from hopmix.training.run import distributed
@@ -50,7 +50,7 @@ class HopperTrainer:
         self.recipe, self.device = recipe, device
         closest = (recipe.close_augment if recipe.close_ups else recipe.augment).zoom
         self.framing = Framing(recipe.size, recipe.native, max(*recipe.augment.zoom, *closest))
-        a, b = load_domains(folders, self.framing, Shelf(out), start.windows if start else None)
+        a, b = load_domains(folders, self.framing, DiskCache(out), start.windows if start else None)
         self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
         self.photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [
@@ -58,24 +58,24 @@ class HopperTrainer:
             for photos in held_out
         ]
 
-        self.viewer = Viewer(recipe.backbone, recipe.backbone_zoom)
+        self.backbone = Backbone(recipe.backbone, recipe.backbone_zoom)
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window)))
         if start and start.model:
             inherit_hopper(self.model, start.model)
         assert isinstance(self.model.hybrid, PatchDiscriminator)
         self.hybrid = self.model.hybrid
-        self.critics = nn.ModuleList(Critic(recipe.critic, self.viewer.widths) for _ in "AB")
+        self.critics = nn.ModuleList(Critic(recipe.critic, self.backbone.widths) for _ in "AB")
         self.guides = nn.ModuleList()
         if recipe.weights.guidance and isinstance(recipe.generator, UNetSpec):
-            widths = recipe.generator.widths[-1], self.viewer.widths[GUIDE_VIEW - 1]
+            widths = recipe.generator.widths[-1], self.backbone.widths[GUIDE_VIEW - 1]
             self.guides.extend(nn.Conv2d(*widths, 1) for _ in "AB")
         self.generators = nn.ModuleList([self.model.generators, self.guides])
         self.discriminators = nn.ModuleList([self.critics, self.hybrid])
-        for network in (self.viewer, self.generators, self.discriminators):
+        for network in (self.backbone, self.generators, self.discriminators):
             network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if best_precision(device) == "bf16":
-            self.viewer.bfloat16()  # autocast would convert the frozen weights on every call
+            self.backbone.bfloat16()  # autocast would convert the frozen weights on every call
 
         self.average = Average(self.model, recipe.average)
         self.pools = [Pool(recipe.pool) for _ in "AB"]
@@ -102,9 +102,9 @@ class HopperTrainer:
             set_rate(optimizer, rate, progress, recipe.flat, recipe.warm_up)
         close = recipe.close_ups and random.random() < recipe.close_ups
         augment = recipe.close_augment if close else recipe.augment
-        self.viewer.zoom = 1 if close else recipe.backbone_zoom
+        self.backbone.zoom = 1 if close else recipe.backbone_zoom
         with torch.no_grad(), mixed_precision(self.device):
-            real = together(self.viewer, [self._batch(photos, augment) for photos in self.photos])
+            real = together(self.backbone, [self._batch(photos, augment) for photos in self.photos])
         # The critics never see markings on a real photo, and guidance is toward the plain one.
         inputs = [marked(v[0], share) for v, share in zip(real, recipe.markings, strict=True)]
         moving = [[inputs[d], *real[d][1:]] for d in (1, 0)]  # moving[d] is on its way to d
@@ -122,7 +122,7 @@ class HopperTrainer:
         self.discriminators.requires_grad_(False)
         with mixed_precision(self.device):
             frames, terms = zip(*(self._hop(moving[d], d) for d in (0, 1)), strict=True)
-            moved, readings = together(self.viewer, frames), together(self._read, frames)
+            moved, readings = together(self.backbone, frames), together(self._read, frames)
             for d, side in enumerate(terms):
                 side["adversarial"] = losses.adversarial_loss(self.critics[d](moved[d]))
                 side["hybrid"] = losses.hybrid_loss(readings[d][0], d, hop, self.recipe.hops)
@@ -168,13 +168,13 @@ class HopperTrainer:
     def _read(self, images: Tensor) -> list[Tensor]:
         return [self.hybrid(images)]
 
-    def _batch(self, photos: list[Shelved], augment: Augment) -> Tensor:
+    def _batch(self, photos: list[CachedArray], augment: Augment) -> Tensor:
         drawn = random.choices(photos, k=self.recipe.batch)
         return self.framing.random_views(drawn, augment).to(self.device)
 
     def review(self) -> Review:
-        self.viewer.zoom = self.recipe.backbone_zoom
-        return review_hops(self.average.network, self.viewer, self.held_out)
+        self.backbone.zoom = self.recipe.backbone_zoom
+        return review_hops(self.average.network, self.backbone, self.held_out)
 
     def export(self) -> tuple[HopperCard, Hopper]:
         return self.model.card, self.average.network

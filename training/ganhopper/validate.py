@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.ganhopper.networks import Hopper
-from hopmix.training.ganhopper.discriminators import Viewer
+from hopmix.training.ganhopper.discriminators import Backbone
 from hopmix.training.grids import hop_grid
 from hopmix.training.run.trainer import Review, mixed_precision
 
@@ -18,7 +18,7 @@ COPYING = 0.02
 
 
 @torch.no_grad()
-def review_hops(model: Hopper, viewer: Viewer, held_out: Sequence[Tensor]) -> Review:
+def review_hops(model: Hopper, backbone: Backbone, held_out: Sequence[Tensor]) -> Review:
     """Merit falls with the distance between last frames and real photos of their target."""
     scores, shown, copied = {}, [], []
     for source, target in ((0, 1), (1, 0)):
@@ -27,7 +27,7 @@ def review_hops(model: Hopper, viewer: Viewer, held_out: Sequence[Tensor]) -> Re
         last = torch.cat([model.chain(b, target, model.card.hops)[-1] for b in images.split(BATCH)])
         scores[f"change_to_{letter}"] = change = (last - images).abs().mean().item()
         scores[f"distance_to_{letter}"] = energy_distance(
-            _describe(viewer, last), _describe(viewer, held_out[target])
+            _describe(backbone, last), _describe(backbone, held_out[target])
         )
         if change < COPYING:
             copied.append(model.card.domains[target])
@@ -47,11 +47,11 @@ def energy_distance(x: Tensor, y: Tensor) -> float:
     return 2 * across - within_x - within_y
 
 
-def _describe(viewer: Viewer, images: Tensor) -> Tensor:
+def _describe(backbone: Backbone, images: Tensor) -> Tensor:
     """The backbone's pooled features or, without one, coarse colours and amounts of detail."""
-    if viewer.widths:
+    if backbone.widths:
         with mixed_precision(images.device):
-            deepest = torch.cat([viewer(batch, jitter=0)[-1] for batch in images.split(BATCH)])
+            deepest = torch.cat([backbone(batch, jitter=0)[-1] for batch in images.split(BATCH)])
         return F.normalize(deepest.float().mean((2, 3)))
     detail = (images - F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)).abs()
     return F.adaptive_avg_pool2d(torch.cat([images, 8 * detail], 1), 4).flatten(1)

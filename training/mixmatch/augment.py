@@ -16,7 +16,7 @@ from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
 from hopmix.models.schema import Schema
 
 
-class Shake(Schema):
+class Augment(Schema):
     """How far training views stray from the photographed one."""
 
     zoom: tuple[PositiveFloat, PositiveFloat]
@@ -49,7 +49,7 @@ class View:
         return cls(grid, 1 / z[:, None], tangents)
 
     @classmethod
-    def random(cls, source: Tensor, shake: Shake, size: Size) -> Self:
+    def random(cls, source: Tensor, shake: Augment, size: Size) -> Self:
         count = len(source)
         zoom = torch.empty(count, 1).uniform_(*sorted(map(math.log, shake.zoom))).exp()
         mirror = torch.randint(2, (count,)) * 2 - 1

@@ -14,9 +14,9 @@ from hopmix.models.files.photos import Size
 from hopmix.models.files.resize import resize_map
 from hopmix.models.mixmatch.signals import to_features, to_signal
 from hopmix.models.modalities import Categorical, Metric
-from hopmix.training.mixmatch.augment import Shake, View, recoloured, with_holes
+from hopmix.training.mixmatch.augment import Augment, View, recoloured, with_holes
 from hopmix.training.mixmatch.data import Scene
-from hopmix.training.mixmatch.teacher import GUIDE, Lesson
+from hopmix.training.mixmatch.teacher import GUIDE, PseudoLabels
 
 
 def kept_size(size: Size) -> Size:
@@ -36,8 +36,8 @@ class Sampler:
     def __init__(
         self,
         card: MixMatchCard,
-        examples: Sequence[tuple[Scene, Lesson]],
-        shake: Shake,
+        examples: Sequence[tuple[Scene, PseudoLabels]],
+        shake: Augment,
         device: torch.device,
     ) -> None:
         self.card, self.examples, self.shake, self.device = card, examples, shake, device
@@ -69,10 +69,10 @@ class Sampler:
     def _paired(self, rows: int) -> int:
         return rows + rows % 2 if self.shake.splice else rows
 
-    def _signal(self, name: str, drawn: Sequence[tuple[Scene, Lesson]], view: View) -> Tensor:
+    def _signal(self, name: str, drawn: Sequence[tuple[Scene, PseudoLabels]], view: View) -> Tensor:
         card = self.card
         if name in drawn[0][1]:
-            taught = torch.from_numpy(np.stack([lesson[name] for _, lesson in drawn]))
+            taught = torch.from_numpy(np.stack([pseudo_labels[name] for _, pseudo_labels in drawn]))
             step = card.coder.latent_stride if name == GUIDE else 1
             return view.of_signal(taught.to(self.device).float(), card.modalities.get(name), step)
         modality, size = card.modalities[name], kept_size(card.size)

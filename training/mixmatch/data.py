@@ -19,7 +19,7 @@ from hopmix.models.files.resize import Map, picture_map, resize_map, same_shape,
 from hopmix.models.modalities import Categorical, Metric, Modality, default_colours
 from hopmix.models.schema import explain
 from hopmix.training.data import read_all, require_none
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 
 UNLABELLED_NAMES = {"unlabelled", "unlabeled", "void", "ignore", "__ignore__"}
 
@@ -48,7 +48,9 @@ class Dataset:
         return float(np.median([width / height for width, height in sizes]))
 
 
-def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size, shelf: Shelf) -> Dataset:
+def load_dataset(
+    data: Path, known: Mapping[str, Modality], largest: Size, disk_cache: DiskCache
+) -> Dataset:
     """Read every file, shrunk to `largest`, or name all those that are unmatched or unreadable."""
     if not data.is_dir():
         raise InputError(f"{data} is not a folder")
@@ -75,7 +77,7 @@ def load_dataset(data: Path, known: Mapping[str, Modality], largest: Size, shelf
     problems: list[str] = []
     scenes = {
         other: load_scenes(
-            folder, {n: modalities[n] for n in (anchor, other)}, largest, shelf, problems
+            folder, {n: modalities[n] for n in (anchor, other)}, largest, disk_cache, problems
         )
         for other, folder in others.items()
     }
@@ -88,7 +90,7 @@ def load_scenes(
     folder: Path,
     modalities: Mapping[str, Modality],
     largest: Size | None,
-    shelf: Shelf,
+    disk_cache: DiskCache,
     problems: list[str],
 ) -> list[Scene]:
     """The scenes under `folder`, whose files are matched by their path without its suffix."""
@@ -106,7 +108,9 @@ def load_scenes(
         if missing := [f"{folder / name}/" for name in modalities if name not in paths]:
             problems.append(f"{next(iter(paths.values()))}: no file in {missing[0]} matches it")
         elif scene := _read_scene(stem, paths, modalities, largest, problems):
-            scenes.append(replace(scene, maps=shelf.put_all(scene.maps), paths=(*paths.values(),)))
+            scenes.append(
+                replace(scene, maps=disk_cache.put_all(scene.maps), paths=(*paths.values(),))
+            )
     return scenes
 
 

@@ -16,11 +16,11 @@ from hopmix.models.files.preview import picture
 from hopmix.models.files.resize import Map, resize_map, size_of
 from hopmix.models.modalities import UNLABELLED, Categorical, Metric
 from hopmix.training.data import read_all, require_none
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.grids import map_grid
 from hopmix.training.mixmatch.augment import View, rotation
 from hopmix.training.mixmatch.data import load_scenes
-from hopmix.training.mixmatch.metrics import Tally
+from hopmix.training.mixmatch.metrics import Scorer
 from hopmix.training.report import Report
 
 GRID_ROWS = 8
@@ -45,9 +45,9 @@ def evaluate_maps(
     """Score `data/test/`. The `holes` of these depth files are laid over its depth in turn."""
     problems: list[str] = []
     masks = read_all(holes, lambda file: (read_depth(file)[0] == 0).astype(np.uint8), problems)
-    scenes = load_scenes(data / "test", card.modalities, None, Shelf(), problems)
+    scenes = load_scenes(data / "test", card.modalities, None, DiskCache(), problems)
     require_none(problems)
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, Scorer] = {}
     rows: list[list[tuple[str, Image.Image]]] = []
     for number, scene in enumerate(tqdm(scenes, "Evaluating", leave=False)):
         trials = list(_translations(card, predict, scene.maps))
@@ -58,7 +58,7 @@ def evaluate_maps(
             card, predict, scene.maps, masks[number % len(masks)] if masks else None
         )
         for name, target, answer, truth in trials:
-            tallies.setdefault(name, Tally(card.modalities[target])).add(answer, truth)
+            tallies.setdefault(name, Scorer(card.modalities[target])).add(answer, truth)
 
     scores = {n: t.scores() for n, t in sorted(tallies.items(), key=lambda t: t[1].modality.type)}
     for name, tally in tallies.items():

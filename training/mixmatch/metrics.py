@@ -8,7 +8,7 @@ from hopmix.models.files.resize import Map
 from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
 
 
-class Tally:
+class Scorer:
     """Totals for one target modality. Unlabelled pixels and holes in the truth are left out."""
 
     def __init__(self, modality: Modality) -> None:

@@ -18,7 +18,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.mixmatch.geometry import FARTHEST, NEAREST
 from hopmix.models.modalities import Metric, Modality, ModalityName
 from hopmix.models.schema import BelowOne, Schema
-from hopmix.training.mixmatch.augment import Shake
+from hopmix.training.mixmatch.augment import Augment
 from hopmix.training.mixmatch.data import Dataset
 from hopmix.training.mixmatch.teacher import TeacherSpec
 
@@ -36,7 +36,7 @@ class Effort(Schema):
     fused_rows: NonNegativeInt = 0
 
 
-class Weights(Schema):
+class MixMatchWeights(Schema):
     translation: NonNegativeFloat
     latent: NonNegativeFloat
     adversarial: NonNegativeFloat
@@ -56,7 +56,7 @@ class MixMatchRecipe(Schema):
     critic: PatchSpec
     teacher: TeacherSpec | Literal[False]
     batch: PositiveInt
-    weights: Weights
+    weights: MixMatchWeights
     efforts: dict[Kinds, Effort]
     pseudo_from: float = Field(ge=0, le=1)
     aligned: PositiveInt
@@ -72,7 +72,7 @@ class MixMatchRecipe(Schema):
     flat: BelowOne
     average: BelowOne
     validation: float = Field(ge=0, le=0.5)
-    shake: Shake
+    shake: Augment
 
     @model_validator(mode="after")
     def _size_fits(self) -> Self:

@@ -27,7 +27,7 @@ from hopmix.models.modalities import Modality
 from hopmix.models.schema import Schema
 from hopmix.models.tensors import from_bytes
 from hopmix.training.backbones import imagenet_input, load_pretrained
-from hopmix.training.disk_cache import Shelf, Shelved
+from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.mixmatch.data import Dataset, Scene
 from hopmix.training.mixmatch.objective import Objective
 from hopmix.training.run.trainer import mixed_precision, seed_everything, set_rate
@@ -39,7 +39,7 @@ BATCH = 8
 MOST_EXAMPLES = 1000
 """A head learns from no more scenes than this: their features take 2 MB of disk each."""
 
-Lesson = Mapping[str, Map]
+PseudoLabels = Mapping[str, Map]
 """A scene's taught signals, C×h×w in fp16: the missing modality, and under GUIDE, features."""
 
 
@@ -67,15 +67,15 @@ class Head(nn.Module):
 
 class Teacher:
     def __init__(
-        self, spec: TeacherSpec, dataset: Dataset, device: torch.device, shelf: Shelf
+        self, spec: TeacherSpec, dataset: Dataset, device: torch.device, disk_cache: DiskCache
     ) -> None:
         self.spec, self.dataset, self.device = spec, dataset, device
         self.backbone = load_pretrained("Dinov2Model", spec.model, "dinov2").to(device)
         patch = self.backbone.config.patch_size
         self.grid = max(1, round(spec.patches / dataset.aspect)), spec.patches
         self.pixels = self.grid[0] * patch, self.grid[1] * patch
-        self.shelf = shelf
-        self.seen: dict[int, Shelved] = {}
+        self.disk_cache = disk_cache
+        self.seen: dict[int, CachedArray] = {}
 
     def features(self, scene: Scene) -> Tensor:
         """2×C×h×w: of the photo, and of its mirror image."""
@@ -93,7 +93,7 @@ class Teacher:
     def learn(self, name: str, scenes: Sequence[Scene]) -> Head:
         modality = self.dataset.modalities[name]
         for scene in tqdm(scenes, f"Teacher: photos with {name}", leave=False):
-            self.seen[id(scene)] = self.shelf.put(self.features(scene).numpy())
+            self.seen[id(scene)] = self.disk_cache.put(self.features(scene).numpy())
 
         def example(scene: Scene) -> tuple[Tensor, Tensor]:
             values = resize_map(scene.maps[name], modality, (4 * self.grid[1], 4 * self.grid[0]))
@@ -145,15 +145,15 @@ def _sharpen(signal: Tensor, guide: Map, modality: Modality) -> Tensor:
     return torch.from_numpy(joint_bilateral(answer, guide, modality)).permute(2, 0, 1)
 
 
-def lessons_for(
+def pseudo_labels_for(
     spec: TeacherSpec,
     dataset: Dataset,
     training: dict[str, list[Scene]],
     size: Size,
     device: torch.device,
     out: Path,
-) -> dict[str, list[Lesson]]:
-    """The teacher's lessons, which are kept in `out` for as long as its inputs stay the same."""
+) -> dict[str, list[PseudoLabels]]:
+    """The teacher's pseudo-labels, which are kept in `out` for as long as its inputs stay the same."""
     names = [[scene.name for scene in scenes] for scenes in training.values()]
     key = hashlib.sha256(repr((spec, size, names, dataset.modalities)).encode())
     for scenes in dataset.scenes.values():
@@ -164,13 +164,13 @@ def lessons_for(
     if not cache.exists():
         seed_everything(0)
         with replacing(cache) as file:
-            for signal in Teacher(spec, dataset, device, Shelf(out)).teach(training, size):
+            for signal in Teacher(spec, dataset, device, DiskCache(out)).teach(training, size):
                 np.save(file, signal.half().contiguous().numpy())
         for stale in set(out.glob("lessons-*.npys")) - {cache}:
             stale.unlink()
-    shelf = Shelf(out)
+    disk_cache = DiskCache(out)
     with cache.open("rb") as file:
         return {
-            has: [shelf.put_all({lacks: np.load(file), GUIDE: np.load(file)}) for _ in scenes]
+            has: [disk_cache.put_all({lacks: np.load(file), GUIDE: np.load(file)}) for _ in scenes]
             for (has, scenes), lacks in zip(dataset.scenes.items(), reversed(training), strict=True)
         }

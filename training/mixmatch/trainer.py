@@ -21,12 +21,12 @@ from hopmix.models.modalities import Modality, Picture
 from hopmix.training import losses
 from hopmix.training.backbones import start_from_vgg16
 from hopmix.training.data import fingerprint, split
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.mixmatch.batches import Batch, Sampler, kept_size
 from hopmix.training.mixmatch.data import Dataset, load_dataset
 from hopmix.training.mixmatch.objective import Objective
 from hopmix.training.mixmatch.recipe import MixMatchRecipe, Route, plan
-from hopmix.training.mixmatch.teacher import GUIDE, GUIDE_CHANNELS, Lesson, lessons_for
+from hopmix.training.mixmatch.teacher import GUIDE, GUIDE_CHANNELS, PseudoLabels, pseudo_labels_for
 from hopmix.training.mixmatch.validate import review_maps
 from hopmix.training.run import distributed
 from hopmix.training.run.average import Average
@@ -57,7 +57,7 @@ class MixMatchTrainer:
         start: Start[MixMatch] | None = None,
     ) -> None:
         self.recipe, self.device = recipe, device
-        dataset = load_dataset(data, recipe.modalities, kept_size(recipe.size), Shelf(out))
+        dataset = load_dataset(data, recipe.modalities, kept_size(recipe.size), DiskCache(out))
         self.card = card = recipe.card(dataset)
         files = ([p for scene in group for p in scene.paths] for group in dataset.scenes.values())
         self.fingerprint = fingerprint(files, card.modalities, start and start.digest)
@@ -94,19 +94,23 @@ class MixMatchTrainer:
         }
 
     def _share_out(self, dataset: Dataset, out: Path) -> None:
-        """Split each set, and give its scenes their lessons."""
+        """Split each set, and give its scenes their pseudo-labels."""
         recipe, card = self.recipe, self.card
         names = {group: [s.name for s in scenes] for group, scenes in dataset.scenes.items()}
         splits = {group: split(names[group], recipe.validation) for group in names}
         training = {g: [dataset.scenes[g][i] for i in kept] for g, (kept, _) in splits.items()}
-        lessons: dict[str, list[Lesson]] = {group: [{}] * len(names[group]) for group in names}
+        pseudo_label_sets: dict[str, list[PseudoLabels]] = {
+            group: [{}] * len(names[group]) for group in names
+        }
         if recipe.teacher:
             if not _is_photo(card.modalities[card.anchor]):
                 raise InputError(f"the teacher needs {card.anchor} to be RGB: set teacher=false")
-            lessons = lessons_for(recipe.teacher, dataset, training, card.size, self.device, out)
+            pseudo_label_sets = pseudo_labels_for(
+                recipe.teacher, dataset, training, card.size, self.device, out
+            )
         self.samplers, self.held_out = {}, {}
         for group, (kept, held) in splits.items():
-            examples = list(zip(dataset.scenes[group], lessons[group], strict=True))
+            examples = list(zip(dataset.scenes[group], pseudo_label_sets[group], strict=True))
             drawn = [examples[i] for i in kept]
             self.samplers[group] = Sampler(card, drawn, recipe.shake, self.device)
             self.held_out[group] = [examples[i] for i in held]

@@ -8,30 +8,32 @@ from hopmix.models.mixmatch.upsample import restore
 from hopmix.models.modalities import Picture
 from hopmix.training.grids import map_grid
 from hopmix.training.mixmatch.data import Scene
-from hopmix.training.mixmatch.metrics import Tally
+from hopmix.training.mixmatch.metrics import Scorer
 from hopmix.training.mixmatch.predict import predict
-from hopmix.training.mixmatch.teacher import Lesson
+from hopmix.training.mixmatch.teacher import PseudoLabels
 from hopmix.training.run.trainer import Review
 
 GRID_ROWS = 4
 MOST_SCENES = 40
 
 
-def review_maps(model: MixMatch, held_out: Mapping[str, Sequence[tuple[Scene, Lesson]]]) -> Review:
+def review_maps(
+    model: MixMatch, held_out: Mapping[str, Sequence[tuple[Scene, PseudoLabels]]]
+) -> Review:
     """No scene has both unseen modalities, so the teacher's map, if any, stands in for one."""
     anchor, modalities = model.card.anchor, model.card.modalities
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, Scorer] = {}
     rows = []
     for has, lacks in zip(held_out, reversed(list(held_out)), strict=True):
-        for number, (scene, lesson) in enumerate(held_out[has][:MOST_SCENES]):
+        for number, (scene, pseudo_labels) in enumerate(held_out[has][:MOST_SCENES]):
             maps = dict(scene.maps)
             trials = {
                 "seen": (f"{anchor}-to-{has}", anchor, has, None),
                 "unseen": (f"{has}-to-taught-{lacks}", has, lacks, None),
                 "fused": (f"{has}+{anchor}-to-taught-{lacks}", has, lacks, maps[anchor]),
             }
-            if lesson and not isinstance(modalities[lacks], Picture):
-                taught = lesson[lacks].transpose(1, 2, 0).astype("float32")
+            if pseudo_labels and not isinstance(modalities[lacks], Picture):
+                taught = pseudo_labels[lacks].transpose(1, 2, 0).astype("float32")
                 maps[lacks] = restore(taught, modalities[lacks], maps[has], modalities[has])
                 trials["from the teacher's"] = f"taught-{lacks}-to-{has}", lacks, has, None
             row = [("input", picture(maps[name], modalities[name])) for name in (anchor, has)]
@@ -39,7 +41,7 @@ def review_maps(model: MixMatch, held_out: Mapping[str, Sequence[tuple[Scene, Le
                 answer = predict(model, source, target, maps[source], anchor=fused)
                 row.append((title, picture(answer, modalities[target])))
                 if target in maps:
-                    tallies.setdefault(name, Tally(modalities[target])).add(answer, maps[target])
+                    tallies.setdefault(name, Scorer(modalities[target])).add(answer, maps[target])
             if number < GRID_ROWS:
                 rows.append(row)
     scores = {f"{name} {key}": v for name, t in tallies.items() for key, v in t.scores().items()}

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.networks import SLOPE
 from hopmix.training.backbones import imagenet_input, load_pretrained
-from hopmix.training.ganhopper.discriminators import Viewer
+from hopmix.training.ganhopper.discriminators import Backbone
 
 RESNET_SCALE, TRANSFORMER_SCALE = 7 / 8, 21 / 32
 """Of the picture's side, as each backbone sees it: 224 and 168 px of 256."""
@@ -31,7 +31,7 @@ class Features(NamedTuple):
 class Backbones(nn.Module):
     def __init__(self, resnet: str, transformer: str, layers: tuple[int, ...]) -> None:
         super().__init__()
-        self.resnet = Viewer(resnet)
+        self.resnet = Backbone(resnet)
         self.transformer = load_pretrained("Dinov2Model", transformer, "dinov2")
         # On so few patches, the fused kernel's backward pass is the slower one.
         self.transformer.set_attn_implementation("eager")

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from hopmix.models.ganhopper.networks import Hopper, HybridProbe, MorphGenerator
 from hopmix.training import losses
-from hopmix.training.disk_cache import Shelved
+from hopmix.training.disk_cache import CachedArray
 from hopmix.training.ganhopper.data import Framing
 from hopmix.training.morph.discriminators import SHALLOW, Backbones, FeatureCritic, Features, Replay
 from hopmix.training.morph.recipe import MorphRecipe
@@ -35,7 +35,7 @@ class Direction:
         target: int,
         backbones: Backbones,
         framing: Framing,
-        photos: Sequence[list[Shelved]],
+        photos: Sequence[list[CachedArray]],
     ) -> None:
         generator, hybrid = model.generators[target], model.hybrid
         assert isinstance(generator, MorphGenerator)
@@ -109,7 +109,7 @@ class Direction:
         )
         return terms
 
-    def _draw(self, photos: Sequence[Shelved], count: int) -> Tensor:
+    def _draw(self, photos: Sequence[CachedArray], count: int) -> Tensor:
         drawn = random.choices(photos, k=count)
         return self.framing.random_views(drawn, self.recipe.augment).to(self.device)
 

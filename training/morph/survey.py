@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopmix.training.disk_cache import Shelved
+from hopmix.training.disk_cache import CachedArray
 from hopmix.training.ganhopper.data import Framing
 from hopmix.training.morph.discriminators import Backbones
 from hopmix.training.run.trainer import mixed_precision
@@ -34,11 +34,11 @@ class Survey:
         self,
         backbones: Backbones,
         framing: Framing,
-        sources: Sequence[Shelved],
-        targets: Sequence[Shelved],
+        sources: Sequence[CachedArray],
+        targets: Sequence[CachedArray],
         share: float,
     ) -> None:
-        def describe(photos: Sequence[Shelved]) -> tuple[Tensor, Tensor]:
+        def describe(photos: Sequence[CachedArray]) -> tuple[Tensor, Tensor]:
             layouts, embeddings = [], []
             for first in range(0, len(photos), BATCH):
                 images = framing.fixed_views(photos[first : first + BATCH]).to(self.device)

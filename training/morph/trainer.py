@@ -10,7 +10,7 @@ from hopmix.models.card import HopperCard
 from hopmix.models.ganhopper.networks import Hopper, HybridProbe
 from hopmix.models.tensors import best_precision
 from hopmix.training.data import fingerprint
-from hopmix.training.disk_cache import Shelf
+from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
 from hopmix.training.ganhopper.validate import BATCH, GRID_ROWS, energy_distance
 from hopmix.training.grids import hop_grid
@@ -43,7 +43,7 @@ class MorphTrainer:
     ) -> None:
         self.recipe, self.device = recipe, device
         framing = Framing(recipe.size, False, max(recipe.augment.zoom))
-        a, b = load_domains(folders, framing, Shelf(out), start.windows if start else None)
+        a, b = load_domains(folders, framing, DiskCache(out), start.windows if start else None)
         self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
         photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [framing.fixed_views(each[:MOST_REVIEWED]).to(device) for each in held_out]

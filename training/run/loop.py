@@ -18,7 +18,7 @@ from hopmix.models.card import Provenance
 from hopmix.models.errors import InputError
 from hopmix.training.run import checkpoint, distributed
 from hopmix.training.run.checkpoint import START_AGAIN, Position
-from hopmix.training.run.progress import OUTPUTS, Journal
+from hopmix.training.run.progress import OUTPUTS, ProgressLog
 from hopmix.training.run.trainer import Trainer, seed_everything
 
 DEFAULT_MINUTES = 60
@@ -45,7 +45,7 @@ class Run:
 def train(prepare: Callable[[], Trainer], run: Run) -> None:
     """Train until the budget is spent, going on from the checkpoint in `run.out` if any."""
     with ExitStack() as stack:
-        first, journal = not distributed.rank(), None
+        first, progress_log = not distributed.rank(), None
         with distributed.first_goes_first():
             claimed = _claim(run, stack) if first else None
             trainer = prepare()
@@ -60,23 +60,23 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
             # A checkpoint before anything else, which marks what follows as this run's own.
             checkpoint.save(run.out, trainer, position)
         if first:
-            journal = Journal(run.out, position.steps, position.progress)
-            stack.enter_context(closing(journal))
+            progress_log = ProgressLog(run.out, position.steps, position.progress)
+            stack.enter_context(closing(progress_log))
 
         saved = position.seconds
         while (before := position.progress) < 1:
             losses = _step(trainer, run, position)
             due = int(position.progress * run.reviews) > int(before * run.reviews)
-            if journal:
-                journal.step(position.steps, position.progress, losses)
+            if progress_log:
+                progress_log.step(position.steps, position.progress, losses)
                 if due:
-                    _review(trainer, run, position, journal)
+                    _review(trainer, run, position, progress_log)
             if due or position.seconds - saved >= run.save_seconds:
                 checkpoint.save(run.out, trainer, position)
                 saved = position.seconds
         if first and position.merit is None:  # the budget was lowered to before any review
-            assert journal is not None
-            _review(trainer, run, position, journal)
+            assert progress_log is not None
+            _review(trainer, run, position, progress_log)
     if first:
         kept = folders.read_any_card(run.out).training.steps
         print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
@@ -132,9 +132,9 @@ def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
     return losses
 
 
-def _review(trainer: Trainer, run: Run, position: Position, journal: Journal) -> None:
+def _review(trainer: Trainer, run: Run, position: Position, progress_log: ProgressLog) -> None:
     review, minutes = trainer.review(), round(position.seconds / 60, 1)
-    journal.review(position.steps, minutes, review)
+    progress_log.review(position.steps, minutes, review)
     if review.warning and position.progress >= PATIENCE:
         tqdm.write(f"At step {position.steps}, {review.warning}")
     if run.keep == "last" or position.merit is None or review.merit >= position.merit:

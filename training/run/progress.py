@@ -14,7 +14,7 @@ CURVE_STEPS = 10
 OUTPUTS = ("log.jsonl", "samples/step-*.png", "tensorboard/events.out.*")
 
 
-class Journal:
+class ProgressLog:
     def __init__(self, out: Path, steps: int, progress: float) -> None:
         self.out = out
         self.totals: dict[str, tuple[float, int]] = {}

@@ -30,7 +30,7 @@ BATCH_PIXELS = 128 * 128
 """One image: a batch costs a CPU as much as its images do one by one, and delays first frames."""
 LIGHT_WORK = 4e10
 """Weights × pixels, below which a pass is over before a second thread can help."""
-MOST_ABREAST = 4
+MAX_CONCURRENCY = 4
 """Light passes side by side. The GIL has no time for more."""
 MOST_SPARES = 4
 """Further copies of a network, of 8 MiB or so each, for passes of one shape side by side."""
@@ -70,7 +70,7 @@ def prepare_hop(
     def graph(network: Hop) -> Any:
         return convert(Served(network), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
 
-    general = partial(network, not card.snug and not int8)
+    general = partial(network, not card.minimal_padding and not int8)
     any_shape = one_shape = cache(lambda: graph(general()))
     sizes, each = light_shapes(hop, usual), 1
     if sizes and has_slow_doubling(hop.generator):

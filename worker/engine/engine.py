@@ -38,15 +38,15 @@ class Engine:
         """Of whatever is not in int8."""
         self.auto, self.threads, self.graphs = precision == "auto", threads, graphs
         self.link: Link = cuda.Streams(self.device) if self.on_cuda else cpu.InPlace()
-        self.lanes = min(threads, cpu.MOST_ABREAST)
+        self.lanes = min(threads, cpu.MAX_CONCURRENCY)
         self.pool = ThreadPoolExecutor(self.lanes)
         log.info("Running on %s in %s", self.device, "int8" if self.int8 else self.precision)
 
     def scheduler(self, batch_pixels: int | None = None) -> Scheduler:
         usual = cuda.BATCH_PIXELS if self.on_cuda else cpu.BATCH_PIXELS
-        return Scheduler(batch_pixels or usual, self._abreast)
+        return Scheduler(batch_pixels or usual, self._concurrency)
 
-    def _abreast(self, chain: Chain) -> int:
+    def _concurrency(self, chain: Chain) -> int:
         """A GPU is given its next batch before the last one's results are read."""
         if self.on_cuda:
             return 2
@@ -147,4 +147,4 @@ class Engine:
 def _usual_shapes(card: HopperCard) -> set[Size]:
     longs = [int(card.size * ratio) for ratio in USUAL]
     sizes = [size for long in longs for size in ((card.size, long), (long, card.size))]
-    return {network_shape(size, card.snug) for size in sizes}
+    return {network_shape(size, card.minimal_padding) for size in sizes}

@@ -42,7 +42,7 @@ local function finish(id, outcome, about)
   if ended or not keep then return end
   if call('XLEN', key('frames', id)) == 0 then -- there is nothing to replay
     call('UNLINK', key('upload', id))
-    size = RECORD_BYTES + #field(id, 'ticket')
+    size = RECORD_BYTES + #field(id, 'spec')
   end
   -- These errors ask for another try, which must not be answered with them again.
   if retry and outcome ~= 'done' and about.status ~= 500 then
@@ -127,13 +127,13 @@ function ops.retried(retry, fingerprint)
 end
 
 -- What `admit` would say, with the id of the job that would answer.
-function ops.consider(id, terms, ticket)
+function ops.consider(id, terms, spec)
   local t = cjson.decode(terms)
   sweep()
   local earlier = t.retry and call('GET', t.retry)
   local fingerprint = earlier and field(earlier, 'fingerprint')
   if fingerprint then return {fingerprint == t.fingerprint and 'again' or 'reused', earlier} end
-  local cost = RECORD_BYTES + #ticket + t.kept + t.bytes
+  local cost = RECORD_BYTES + #spec + t.kept + t.bytes
   if cost > t.max_bytes then return {'huge', ''} end
   if call('ZCARD', OPEN) >= t.max_jobs then return {'queue', ''} end
   if (call('HGET', COSTS, 'total') or 0) + cost > t.max_bytes then return {'memory', ''} end
@@ -141,8 +141,8 @@ function ops.consider(id, terms, ticket)
 end
 
 -- The caller has just set the job's upload and input, unless Redis was out of memory.
-function ops.admit(id, terms, ticket, ...)
-  local verdict, t = ops.consider(id, terms, ticket), cjson.decode(terms)
+function ops.admit(id, terms, spec, ...)
+  local verdict, t = ops.consider(id, terms, spec), cjson.decode(terms)
   if call('EXISTS', key('input', id), key('upload', id)) < (t.kept > 0 and 2 or 1) then
     verdict = {'memory', ''}
   end
@@ -150,8 +150,8 @@ function ops.admit(id, terms, ticket, ...)
     call('UNLINK', key('input', id), key('upload', id))
     return verdict
   end
-  local record, life, size = key('job', id), t.limit + t.keep, RECORD_BYTES + #ticket + t.kept
-  call('HSET', record, 'ticket', ticket, 'size', size, 'began', now, 'limit', t.limit,
+  local record, life, size = key('job', id), t.limit + t.keep, RECORD_BYTES + #spec + t.kept
+  call('HSET', record, 'spec', spec, 'size', size, 'began', now, 'limit', t.limit,
     'keep', t.keep, 'model', t.model, 'sender', t.sender)
   call('PEXPIRE', record, life)
   call('PEXPIRE', key('input', id), t.limit) -- so that it goes at the deadline, and not before
@@ -271,18 +271,18 @@ function ops.look(id)
   elseif not ended and status ~= 'queued' and status ~= 'started' then
     ops.fail(id, 500, 'the job was lost, or its worker died on every try: see the log')
   end
-  local outcome, ticket = field(id, 'outcome', 'ticket')
+  local outcome, spec = field(id, 'outcome', 'spec')
   local frames = key('frames', id)
   local ending = call('XRANGE', frames, END, END)[1]
   local made = call('XLEN', frames) - (ending and 1 or 0)
   local state = outcome or (status == 'queued' and made == 0 and 'queued' or 'running')
-  return {state, made, ticket, ending and ending[2][2] or false}
+  return {state, made, spec, ending and ending[2][2] or false}
 end
 
 -- A job that has not ended stays for a while without its pixels, so that its readers learn why.
 function ops.cancel(id)
-  local ticket, ended = field(id, 'ticket', 'outcome')
-  if not ticket then return 0 end
+  local spec, ended = field(id, 'spec', 'outcome')
+  if not spec then return 0 end
   if ended and ended ~= 'cancelled' then
     drop(id)
   elseif not ended then

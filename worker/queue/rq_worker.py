@@ -102,7 +102,7 @@ class BatchingWorker(SimpleWorker):
         wait_seconds: int = 0,
     ) -> list[store.Receipt]:
         """Store the results, forget the jobs that they end, and perhaps admit another."""
-        receipts, begun, self.queued = self.store.turn(results, take, wait_seconds)
+        receipts, leased, self.queued = self.store.turn(results, take, wait_seconds)
         for (job, result), receipt in zip(results, receipts, strict=True):
             if isinstance(result, Failure):
                 about = {"request": self.running[job].sender.request, "status": result.status}
@@ -110,11 +110,11 @@ class BatchingWorker(SimpleWorker):
             if isinstance(result, Failure) or result.last or receipt == "unwanted":
                 del self.running[job]
         # After a stall that outlasted its lease, a job can come back to the worker that has it.
-        if begun and begun.id not in self.running:
-            self._admit(begun)
+        if leased and leased.id not in self.running:
+            self._admit(leased)
         return receipts
 
-    def _admit(self, job: store.Begun) -> None:
+    def _admit(self, job: store.LeasedJob) -> None:
         entry = self.running[job.id] = Running(job.sender)
         if not job.task:
             self._refuse(job, 500, "the worker does not know this kind of job: upgrade it")
@@ -130,7 +130,7 @@ class BatchingWorker(SimpleWorker):
                 entry.stopwatch = metrics.Stopwatch(self.tally, time.monotonic() - job.age, *labels)
             self.batcher.admit(Chain(job.id, job.task, job.inputs, step, alone=job.again))
 
-    def _refuse(self, job: store.Begun, status: int, detail: str) -> None:
+    def _refuse(self, job: store.LeasedJob, status: int, detail: str) -> None:
         self._hand_in([(job.id, Failure(status, detail))], take=False)
 
     def _launch(self, batch: list[Chain], beside: bool) -> Landing:

@@ -73,7 +73,7 @@ class Submission:
     id: str
     task: Task
     inputs: Inputs
-    ticket: str
+    spec: str
     """What any API process needs in order to show the frames."""
     upload_bytes: int
     frame_bytes: int
@@ -93,7 +93,7 @@ class Limits(NamedTuple):
     bytes: int
 
 
-class Begun(NamedTuple):
+class LeasedJob(NamedTuple):
     id: str
     task: Task | None
     """None if this version of hopmix does not know its kind."""
@@ -107,14 +107,14 @@ class Begun(NamedTuple):
 
 class Turn(NamedTuple):
     receipts: list[Receipt]
-    begun: Begun | None
+    leased: LeasedJob | None
     queued: int
 
 
-class Standing(NamedTuple):
+class JobStatus(NamedTuple):
     state: str
     frames: int
-    ticket: bytes
+    spec: bytes
     end: Done | Failure | None
 
 
@@ -197,7 +197,7 @@ class WorkerStore:
         receipts, taken, queued = self.wire.run(
             "turn", self.worker, wish, *words, after=[wait] if wait_seconds else []
         )
-        return Turn([r.decode() for r in receipts], _begun(*taken) if taken else None, queued)
+        return Turn([r.decode() for r in receipts], _leased(*taken) if taken else None, queued)
 
 
 class ApiStore:
@@ -231,7 +231,7 @@ class ApiStore:
 
     async def consider(self, job: Submission, limits: Limits) -> tuple[Verdict, str]:
         """What `submit` would say now, without sending any pixels."""
-        verdict, found = await self.wire.run("consider", job.id, _terms(job, limits), job.ticket)
+        verdict, found = await self.wire.run("consider", job.id, _terms(job, limits), job.spec)
         return verdict.decode(), found.decode()
 
     async def retried(self, key: str, request: str) -> str | None:
@@ -259,7 +259,7 @@ class ApiStore:
             sets.append(("SET", _UPLOAD.format(job.id), upload, "EX", life + limits.keep_seconds))
         try:
             verdict, found = await self.wire.run(
-                "admit", job.id, _terms(job, limits), job.ticket, *fields, after=sets
+                "admit", job.id, _terms(job, limits), job.spec, *fields, after=sets
             )
         except redis.OutOfMemoryError:
             return "memory", ""
@@ -273,11 +273,11 @@ class ApiStore:
         found = await self.wire.ask(("XREAD", "COUNT", count, *wait, "STREAMS", key, f"{after}-0"))
         return [_unpack(*fields[1::2]) for _, fields in found[key.encode()]] if found else []
 
-    async def look(self, job: str) -> Standing | None:
+    async def look(self, job: str) -> JobStatus | None:
         if not (found := await self.wire.run("look", job)):
             return None
-        state, frames, ticket, end = found
-        return Standing(state.decode(), frames, ticket, _end(end) if end else None)
+        state, frames, spec, end = found
+        return JobStatus(state.decode(), frames, spec, _end(end) if end else None)
 
     async def upload(self, job: str, start: int, length: int) -> bytes:
         part: Any = await self.redis.getrange(_UPLOAD.format(job), start, start + length - 1)
@@ -343,15 +343,15 @@ def _end(about: bytes) -> Done | Failure:
     return Failure(**fields) if "status" in fields else Done(**fields)
 
 
-def _begun(
+def _leased(
     job: bytes, data: bytes, inputs: bytes, sender: bytes, strikes: int, age: bytes, again: int
-) -> Begun:
+) -> LeasedJob:
     task = None
     with suppress(ValueError, zlib.error):
         function, _, _, arguments = from_json(zlib.decompress(data))
         task = TASK.validate_python(arguments) if function == FUNCTION else None
     arrays, by = safetensors.numpy.load(inputs), Sender.model_validate_json(sender)
-    return Begun(job.decode(), task, arrays, by, strikes, float(age) / 1e3, bool(again))
+    return LeasedJob(job.decode(), task, arrays, by, strikes, float(age) / 1e3, bool(again))
 
 
 def _pack(result: Frame | Failure) -> tuple[Word, ...]:

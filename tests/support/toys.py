@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hopmix.models.card import HopperCard, PatchSpec, ResNetSpec
+from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ResNetSpec
+from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
 
 CAT = Path(__file__).parents[2] / "app" / "static" / "cat.jpg"
@@ -97,3 +98,10 @@ def write_rooms(folder, count=12):
                 Image.fromarray(maps[modality]).save(folder / name / modality / f"{index}.png")
     (folder / "classes.json").write_text(json.dumps(CLASSES))
     return folder
+
+
+def with_finder(model):
+    """The model, given a finder with random weights."""
+    spec = FinderSpec(widths=(4, 4, 4, 4), landmarks=((0.3, 0.4), (0.7, 0.4)), threshold=0.5)
+    model.card, model.finder = model.card.model_copy(update={"finder": spec}), Finder(spec.widths)
+    return model

@@ -28,3 +28,10 @@ def test_the_gap_runs_from_the_inputs_to_fresh_real_photos():
 def test_likeness_counts_outputs_that_are_nearest_their_own_input():
     inputs = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     assert metrics.likeness(inputs, inputs[[0, 1, 3, 2]] * 0.9).value == 0.5
+
+
+def test_rank_correlation_shares_ranks_among_ties():
+    a = torch.tensor([1.0, 2, 3, 4])
+    assert metrics.rank_correlation(a, a**3) == pytest.approx(1)
+    assert metrics.rank_correlation(a, torch.tensor([1.0, 1, 0, 0])) == pytest.approx(-(0.8**0.5))
+    assert metrics.rank_correlation(a, torch.ones(4)) == 0

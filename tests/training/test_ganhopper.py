@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import transformers
 
 from hopmix.app.cli.main import main
 from hopmix.models import weights
@@ -30,17 +29,6 @@ def trained(domains, tmp_path_factory):
     command = ["train", "ganhopper", str(domains), "--out", str(out), "--names", "cat", "dog"]
     assert main([*command, "--steps=60", "--reviews=2", *toys.set_flags(toys.TINY_HOPPER)]) == 0
     return out
-
-
-@pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    """A random ImageNet classifier in the layout of the real backbone and judge."""
-    path = tmp_path_factory.mktemp("resnet")
-    config = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", num_labels=1000
-    )
-    transformers.ResNetForImageClassification(config).save_pretrained(path)
-    return path
 
 
 def test_the_paper_preset_has_the_published_shape():

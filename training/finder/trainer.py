@@ -103,7 +103,7 @@ class FinderTrainer:
         for optimizer, rate in self.optimizers.items():
             set_rate(optimizer, rate, progress, recipe.flat, recipe.warm_up)
         examples = random.choices(self.labelled, k=recipe.batch)
-        for index in range(recipe.batch // 6 if self.empty else 0):
+        for index in range(recipe.batch // 4 if self.empty else 0):
             examples[index] = random.choice(self.empty)
         crops, subjects = zip(
             *(random_crop(each, recipe.mirror, recipe.tilt) for each in examples), strict=True
@@ -113,7 +113,7 @@ class FinderTrainer:
             cells = self.network.cells(images)
         targets = torch.from_numpy(np.stack([*map(_targets, subjects)])).to(cells)
         complete = cells.new_tensor([not each.subjects for each in examples]).bool()
-        terms = _losses(cells, targets, complete, progress)
+        terms = _losses(cells, targets, complete)
         descend(terms.values(), self.network, *self.optimizers)
         self.average.update(self.network)
         return terms
@@ -168,12 +168,13 @@ def _targets(subjects: Sequence[Subject]) -> np.ndarray:
     return targets
 
 
-def _losses(cells: Tensor, targets: Tensor, complete: Tensor, progress: float) -> dict[str, Tensor]:
+def _losses(cells: Tensor, targets: Tensor, complete: Tensor) -> dict[str, Tensor]:
     """`complete` marks the photos that are known to hold no unlabelled subject."""
     logits, on = cells[:, 0], targets[:, 0] == 1
-    # What looks clearly like a subject in any other photo may be one that was not labelled.
-    doubtful = (logits > 1) & ~complete[:, None, None] & (progress > 0.1)
-    counted = on | ((targets[:, 0] == 0) & ~doubtful)
+    # What looks clearly like a subject in any other photo may be one that was not labelled. It
+    # still counts a little, or a false alarm that was once confident would stay so for good.
+    doubtful = (logits > 1) & ~complete[:, None, None]
+    counted = on + (targets[:, 0] == 0) * torch.where(doubtful, 0.3, 1)
     entropy = F.binary_cross_entropy_with_logits(logits, on.float(), reduction="none")
     error = (cells - targets)[:, 1:].abs()
     placing = error[:, :2].sum(1) / targets[:, 3].exp() + error[:, 2:].sum(1)

@@ -153,7 +153,7 @@ def pseudo_labels_for(
     device: torch.device,
     out: Path,
 ) -> dict[str, list[PseudoLabels]]:
-    """The teacher's pseudo-labels, which are kept in `out` for as long as its inputs stay the same."""
+    """The teacher's labels, which are kept in `out` for as long as its inputs stay the same."""
     names = [[scene.name for scene in scenes] for scenes in training.values()]
     key = hashlib.sha256(repr((spec, size, names, dataset.modalities)).encode())
     for scenes in dataset.scenes.values():

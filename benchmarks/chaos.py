@@ -19,12 +19,13 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from tests.support import toys
+from benchmarks.load import cats
 from tests.support.cluster import cluster
-from tests.support.serving import metric, saved, serving, wait_for
+from tests.support.serving import metric, serving, wait_for
 
 CALLERS, CALM_SECONDS = 12, (2, 6)
-PHOTOS = [saved(toys.photo(128, 128, seed), "JPEG") for seed in range(8)]
+PHOTOS = cats(128)
+SIZE = 128
 PERSIST = "--appendonly", "yes", "--dir"
 
 
@@ -34,14 +35,14 @@ class Caller:
         self.expected = [self.reference(photo) for photo in PHOTOS]
 
     def reference(self, photo):
-        lines = self.clients[0].post("/translate?hops=8", content=photo).iter_lines()
+        lines = self.clients[0].post(f"/translate?hops=8&size={SIZE}", content=photo).iter_lines()
         return [event["image"] for event in map(json.loads, lines) if "image" in event]
 
     def outcome(self, number):
         chance = random.Random(number)
         photo, hops = chance.randrange(len(PHOTOS)), chance.randint(1, 8)
         kind = chance.choices(["stream", "hang-up", "async"], [6, 1, 3])[0]
-        asked = {"content": PHOTOS[photo], "params": {"hops": hops}}
+        asked = {"content": PHOTOS[photo], "params": {"hops": hops, "size": SIZE}}
         events = []
         try:
             if kind == "async":

@@ -18,9 +18,10 @@ from benchmarks.peers import paper_model
 from hopmix.app.settings import Settings
 from hopmix.models import folders, weights
 from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.ganhopper.subjects import search_size
 from hopmix.models.tensors import from_bytes, to_bytes
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.protocol import Hops
+from hopmix.worker.protocol import Hops, Search
 from hopmix.worker.scheduler import Chain
 from tests.support.toys import photo
 
@@ -73,8 +74,8 @@ def main():
     )
     models = {"paper": paper_model(), "cat2dog": weights.load(folders.SHIPPED / "cat2dog")}
     steps = {name: engine.load(copy.deepcopy(model), lazily=True) for name, model in models.items()}
-    cases = [("paper", 128, 1), ("paper", 256, 1), *(("cat2dog", s, 1) for s in (128, 512, 1024))]
-    cases += [("paper", 128, 64), ("cat2dog", 128, 64)] * engine.on_cuda
+    cases = [("paper", 128, 1), ("paper", 256, 1), *(("cat2dog", s, 1) for s in (256, 512, 1024))]
+    cases += [("paper", 128, 64), ("cat2dog", 256, 16)] * engine.on_cuda
     eager = "eager bf16" if engine.on_cuda else "eager fp32"
     print(f"{device}, {threads} cores, torch {torch.__version__}: {rate:.0f} GFLOP/s in bf16\n")
     print(f"| generator | size | batch | floor | {eager} | hopmix | ratio | chains a second |")
@@ -94,6 +95,10 @@ def main():
             f"{spread([a / b for a, b in rounds])} | {count * 1e3 / fast / HOPS:.1f} |",
             flush=True,
         )
+    pixels = np.asarray(photo(*search_size((4, 3))))
+    task = Search(model="", digest="", size=pixels.shape[1::-1])
+    search = lambda: engine.step([Chain("", task, {"image": pixels}, steps["cat2dog"])])  # noqa: E731
+    print(f"\ncat2dog's finder: {spread([milliseconds(search, 1) for _ in range(ROUNDS)], 1)} ms")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,11 @@ async def answers(url=None, **setup):
     """All at once, so that a server batches them."""
 
     async def fourth(photo, model):
-        return [frame.array async for frame in client.translate(photo, model=model, hops=4)][3]
+        frames = client.translate(photo, model=model, hops=4, crop="none")
+        return [frame.array async for frame in frames][3]
+
+    async def box(photo):
+        return (await anext(client.translate(photo, hops=1))).subjects[0].box
 
     async def labels(depth, model):
         return (await client.predict("depth-to-seg", depth, model=model)).array
@@ -48,23 +52,26 @@ async def answers(url=None, **setup):
     async with AsyncClient(url, **setup) as client:
         frames = [fourth(photo, model) for model in ("cat2dog", "ganhopper") for photo in photos]
         maps = [labels(room, model) for model in ("indoor", "mixmatch") for room in rooms]
-        return await asyncio.gather(asyncio.gather(*frames), asyncio.gather(*maps))
+        groups = frames, maps, map(box, photos)
+        return await asyncio.gather(*(asyncio.gather(*group) for group in groups))
 
 
 def check(device):
     sound = True
     with tempfile.TemporaryDirectory() as name:
         train(device, root := Path(name))
-        eager = {"prepare_hop": lambda hop, *_: Served(hop), "prepare_coder": lambda net, *_: net}
+        eager = {"prepare_hop": lambda hop, *_: Served(hop), "prepare": lambda net, *_: net}
         with patch.multiple(cpu, **eager):
-            frames, maps = asyncio.run(answers(models=root / "models", device="cpu"))
+            frames, maps, boxes = asyncio.run(answers(models=root / "models", device="cpu"))
         for graphs in (0, 1):
             settings = {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": graphs}
             with serving("--models", root / "models", **settings) as server:
-                served_frames, served_maps = asyncio.run(answers(server.url))
+                served_frames, served_maps, served_boxes = asyncio.run(answers(server.url))
             decibels = min(map(psnr, frames, served_frames))
             same = min(np.mean(a == b) for a, b in zip(maps, served_maps, strict=True))
-            sound &= decibels >= 40 and same >= 0.99
+            apart = np.abs(np.subtract(boxes, served_boxes)).max()
+            sound &= decibels >= 40 and same >= 0.99 and apart <= 4
+            print(f"{settings}: subjects' boxes are within {apart} px")
             print(f"{settings}: frames {decibels:.1f} dB at worst, {same:.2%} of labels the same")
     return sound
 

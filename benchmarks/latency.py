@@ -24,13 +24,16 @@ from hopmix.worker.engine.engine import Engine
 from tests.support import toys
 from tests.support.serving import HOPMIX, metric, saved, serving
 
-FILES = 1000
+FILES = 200
+WHOLE = "/translate?crop=none"
 
 
 def phone_photo():
     """12 megapixels with a sensor's grain, which is what makes a file slow to read."""
+    room = toys.photo(4032, 3024)
     with Image.open(toys.CAT) as cat:
-        pixels = np.asarray(cat.resize((4032, 3024)))
+        room.paste(cat.resize((1128, 750)), (1400, 900))
+    pixels = np.asarray(room)
     grain = np.random.default_rng(0).integers(-6, 7, (3024, 4032, 1), np.int16)
     return saved((pixels + grain).clip(0, 255).astype(np.uint8), "JPEG", quality=92)
 
@@ -44,10 +47,12 @@ def requests(url, http):
     small, phone, room = cats(), [phone_photo()], toys.room(0, 848, 480)
     print("| request | callers | first frame, ms | whole, ms | a second |\n" + "| --- " * 5 + "|")
     for callers in (1, 8, 200):
-        row("4 hops, 128×128", "/translate", small, 6, callers)
+        row("find and 4 hops, 451×300", "/translate", [toys.CAT.read_bytes()], 6, callers)
+    row("4 hops, 256×256, `crop=none`", WHOLE, small, 6)
+    row("4 hops of `horse2zebra`, 128×128", "/translate?model=horse2zebra", cats(128), 6)
     for size in (512, 1024):
-        row(f"4 hops at `size={size}`", f"/translate?size={size}", small, 6)
-    row("4 hops, 12-megapixel JPEG", "/translate", phone, 6)
+        row(f"4 hops at `size={size}`", f"{WHOLE}&size={size}", small, 6)
+    row("find and 4 hops, 12-megapixel JPEG", "/translate", phone, 6)
     row(
         "the same, `output=full`, last JPEG",
         "/translate?output=full&format=last&encoding=jpeg",
@@ -63,14 +68,14 @@ def requests(url, http):
             pool.submit(load, Call(f"{url}/translate?model=horse2zebra&size=160", shapes, 6), 2, 3),
             pool.submit(load, Call(f"{url}/zero-pair/depth-to-seg", [saved(room["depth"])]), 1, 3),
         ]
-        row("4 hops in 9 shapes, beside the other two models", "/translate", shapes, 6, 2)
+        row("4 hops in 9 shapes, beside the other two models", WHOLE, shapes, 6, 2)
         [other.result() for other in others]
         passes = []
         for callers in (32, 200):
-            long = pool.submit(load, Call(f"{url}/translate?hops=32", small, 34), callers, 4, 1)
+            long = pool.submit(load, Call(f"{url}{WHOLE}&hops=32", small, 34), callers, 4, 1)
             time.sleep(1.5)
             before = hop_totals(http)
-            row(f"1 hop, behind {callers} callers of 32 hops", "/translate?hops=1", small, 3)
+            row(f"1 hop, behind {callers} callers of 32 hops", f"{WHOLE}&hops=1", small, 3)
             seconds, count = hop_totals(http) - before
             passes.append(f"{seconds * 1e3 / count:.1f}")
             long.result()
@@ -89,7 +94,7 @@ def overhead(url, chain):
     def work():
         return read_photo(io.BytesIO(body)), chain(), [write_png(image) for _ in range(HOPS)]
 
-    call = Call(f"{url}/translate", [body], 6)
+    call = Call(url + WHOLE, [body], 6)
     rounds = [(load(call, 1, 0.3).whole_ms, milliseconds(work, 1)) for _ in range(15)]
     whole, rest = median(ms for ms, _ in rounds), spread([a - b for a, b in rounds], 1)
     print(f"A lone request: {whole:.1f} ms, of which {rest} are not its own work")
@@ -111,7 +116,10 @@ def clients(url, chain_ms):
         (photos := Path(root, "in")).mkdir()
         for index, body in enumerate(cats() * (FILES // 8)):
             (photos / f"{index}.jpg").write_bytes(body)
-        for where, flags in (("in process", []), ("with --url", ["--url", url])):
+        for where, flags in (
+            ("in process", ["--crop=none"]),
+            ("--url", ["--crop=none", "--url", url]),
+        ):
             one = command(
                 "translate", photos / "0.jpg", "--out", Path(root, f"one {where}"), *flags
             )
@@ -127,7 +135,7 @@ def main():
     engine = Engine("auto", "auto", usable_cores())
     step, pixels = (
         engine.load(weights.load(folders.SHIPPED / "cat2dog")),
-        np.asarray(toys.photo(128, 128)),
+        np.asarray(toys.photo(256, 256)),
     )
     chain = partial(engine_chains, engine, step, [pixels])
     began = time.perf_counter()

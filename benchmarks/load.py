@@ -31,7 +31,7 @@ class Timing:
     rate: float
 
 
-def cats(side=128, count=8):
+def cats(side=256, count=8):
     """JPEG crops of the sample."""
     with Image.open(toys.CAT) as cat:
         crops = (cat.crop((x, 0, x + 300, 300)) for x in range(0, 18 * count, 18))

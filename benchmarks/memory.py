@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.load import Call, load
+from benchmarks.load import Call, cats, load
 from hopmix.worker.queue.store import connect
 from tests.support import toys
 from tests.support.serving import saved, serving
@@ -19,9 +19,9 @@ def main(requests):
     with serving() as server, connect(server.redis_url) as redis, ThreadPoolExecutor() as pool:
         parts = [psutil.Process(*server.children(f"app {role}")) for role in ("api", "worker")]
         calls = {
-            Call(f"{server.url}/translate?hops=1", photos, 3): 0.55,
+            Call(f"{server.url}/translate?hops=1&crop=none&size=128", photos, 3): 0.55,
             Call(f"{server.url}/translate?hops=2&model=horse2zebra&to=horse", photos, 4): 0.3,
-            Call(f"{server.url}/translate?format=strip&encoding=jpeg", photos): 0.1,
+            Call(f"{server.url}/translate?format=strip&encoding=jpeg", cats()): 0.1,
             Call(f"{server.url}/zero-pair/depth-to-seg", rooms): 0.05,
         }
         print("| requests | API, MiB | worker, MiB | Redis, MiB |\n" + "| --- " * 4 + "|")

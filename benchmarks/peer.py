@@ -37,9 +37,9 @@ from hopmix.worker.protocol import Frame
 HOPS = 4
 
 
-def decoded(request):
+def decoded(request, size):
     image = Image.open(io.BytesIO(base64.b64decode(request["image"]))).convert("RGB")
-    return torch.from_numpy(np.array(image.resize(with_short_side(image.size, 128))))
+    return torch.from_numpy(np.array(image.resize(with_short_side(image.size, size))))
 
 
 def png(image):
@@ -79,16 +79,21 @@ def chain(hop, pixels, device, tuned):
 class Hops(litserve.LitAPI):
     def setup(self, device):
         torch.set_num_threads(self.threads)
-        self.hop = Hop(weights.load(self.path), 1).to(device)
+        model = weights.load(self.path)
+        self.hop, self.size = Hop(model, 1).to(device), model.card.size
         if self.tuned:
             torch._inductor.config.freezing = True
             hop = with_group_norms(self.hop).to(memory_format=torch.channels_last)
             self.hop = torch.compile(hop, mode=None if device == "cpu" else "reduce-overhead")
         for count in {1, self.max_batch_size}:
-            list(chain(self.hop, torch.zeros(count, 128, 128, 3).byte(), device, self.tuned))
+            list(
+                chain(
+                    self.hop, torch.zeros(count, self.size, self.size, 3).byte(), device, self.tuned
+                )
+            )
 
     def decode_request(self, request):
-        return decoded(request)
+        return decoded(request, self.size)
 
     def predict(self, pixels):
         batched = self.max_batch_size > 1
@@ -137,12 +142,13 @@ def serve_with_litserve(kind, path, port, workers, batch, device):
 
 @cache
 def resident(path, device):
-    return Hop(weights.load(Path(path)), 1).to(device), redis.from_url(os.environ["REDIS_URL"])
+    model = weights.load(Path(path))
+    return Hop(model, 1).to(device), model.card.size, redis.from_url(os.environ["REDIS_URL"])
 
 
 def rq_job(path, device, request, key):
-    hop, connection = resident(path, device)
-    for (line,) in chain(hop, decoded(request)[None], device, False):
+    hop, size, connection = resident(path, device)
+    for (line,) in chain(hop, decoded(request, size)[None], device, False):
         connection.rpush(key, json.dumps(line) + "\n")
 
 

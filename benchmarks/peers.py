@@ -56,12 +56,16 @@ class Server:
         return timing
 
 
+def faces(model):
+    return cats(folders.read_card(model).size)
+
+
 def start_hopmix(model, device, workers, apis=1, **variables):
     stack = ExitStack()
     flags = "--models", model.parent, "--workers", workers, "--apis", apis
     server = stack.enter_context(serving(*flags, HOPMIX_DEVICE=device, **variables))
     wait_for(lambda: metric(server.http, "workers") == workers, 600)
-    call = Call(f"{server.url}/translate?model={model.name}", cats(), 6)
+    call = Call(f"{server.url}/translate?model={model.name}&crop=none", faces(model), 6)
     if model.name == "indoor":
         call = Call(f"{server.url}/zero-pair/depth-to-seg?fov=87", [DEPTH])
     return Server(f"{workers} workers" + f", {apis} APIs" * (apis > 1), call, stack, [])
@@ -90,7 +94,7 @@ def start_peer(kind, model, device, workers, batch=1):
         variables["REDIS_URL"] = parts.variables["HOPMIX_REDIS_URL"]
     command = sys.executable, "-m", "benchmarks.peer", kind, model, port, workers, batch, device
     peer = stack.enter_context(_peer(command, **variables))
-    files, lines = ([DEPTH], 0) if model.name == "indoor" else (cats(), 6)
+    files, lines = ([DEPTH], 0) if model.name == "indoor" else (faces(model), 6)
     bodies = [
         json.dumps({"image": base64.b64encode(f).decode(), "fov": 87}).encode() for f in files
     ]

@@ -1,7 +1,7 @@
 """Fourth frames in each precision against fp32: python -m benchmarks.precision MODEL DATA
 
 DATA holds trainA/ to testB/. MODEL is a name, a folder, or `paper` for that generator after it has
-learnt to imitate cat2dog, since random weights say nothing of error over several hops.
+learnt to imitate horse2zebra, since random weights say nothing of error over several hops.
 """
 
 import argparse
@@ -27,7 +27,7 @@ STEPS = 500
 
 def imitation(data, out):
     teacher, model, framing = (
-        weights.load(folders.SHIPPED / "cat2dog"),
+        weights.load(folders.SHIPPED / "horse2zebra"),
         paper_model(),
         Framing(128, False),
     )
@@ -50,7 +50,9 @@ def compare(model, photos, size):
     """`photos` holds the files to send toward each domain."""
 
     def fourth(client, path, to):
-        return [*client.translate(path, model=model, to=to, hops=4, size=size)][3].array
+        return [*client.translate(path, model=model, to=to, hops=4, size=size, crop="none")][
+            3
+        ].array
 
     decibels = {"bf16": [], "int8": []}
     with ExitStack() as stack:

@@ -19,12 +19,12 @@ def uploads():
     huge = toys.photo(1200, 1000).resize((12000, 10000), Image.Resampling.NEAREST)
     noise = np.random.default_rng(0).integers(0, 256, (4400, 5000, 3), np.uint8)
     return [
-        ("/translate", saved(huge.convert("RGBA"), compress_level=1)),
-        ("/translate", saved(huge, "JPEG", progressive=True, subsampling=0)),
-        ("/translate", saved(huge, "WEBP", method=0)),
-        ("/translate", saved(noise, "TIFF")),
+        ("/translate?crop=none", saved(huge.convert("RGBA"), compress_level=1)),
+        ("/translate?crop=none", saved(huge, "JPEG", progressive=True, subsampling=0)),
+        ("/translate?crop=none", saved(huge, "WEBP", method=0)),
+        ("/translate?crop=none", saved(noise, "TIFF")),
         (
-            "/translate",
+            "/translate?crop=none",
             saved(huge.resize((4600, 3450), Image.Resampling.NEAREST), "WEBP", method=0),
         ),
         ("/zero-pair/depth-to-seg", saved(toys.room(0, 5760, 4320)["depth"], compress_level=1)),

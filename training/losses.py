@@ -1,6 +1,5 @@
 """The papers' losses, each a mean. Images are in [-1, 1]; scores are a discriminator's output."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -90,16 +89,24 @@ def centred_least_squares(scores: Sequence[Tensor], target: float) -> Tensor:
     return torch.stack(heads).mean()
 
 
-def density_loss(embeddings: Tensor, real: Tensor, generated: Tensor) -> Tensor:
-    """The log of how much denser generated pictures are than real ones, around each embedding.
+def distribution_loss(embeddings: Tensor, real: Tensor, recent: Tensor) -> Tensor:
+    """A loss with the gradient of the maximum mean discrepancy. Rows have unit length.
 
-    It draws a picture toward real ones like it, and away from what the generator makes too often.
+    It draws each generated picture toward the real ones, and away from the other generated ones.
+    Those must be `recent`: against old ones, a generator only cycles from one look to the next.
     """
 
-    def log_density(others: Tensor) -> Tensor:
-        return (embeddings @ others.T / 0.15).logsumexp(1) - math.log(len(others))
+    def kernel(others: Tensor) -> Tensor:
+        return (1 + 3 * embeddings @ others.T) ** 3 / 18
 
-    return (log_density(generated) - log_density(real)).mean()
+    generated = kernel(torch.cat([embeddings.detach(), recent]))
+    apart = (generated.sum() - generated.diagonal().sum()) / (generated.numel() - len(embeddings))
+    return apart - kernel(real).mean()
+
+
+def arrival_loss(way: Tensor) -> Tensor:
+    """The hybrid loss of a destination: it has come the whole way, or nearly."""
+    return (0.9 - way).relu().square().mean()
 
 
 def block_colour_loss(original: Tensor, destination: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from hopmix.app.tasks.translate import ChainOutputSpec, PreparedChain
 from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card
 from hopmix.worker.protocol import Done, Failure, Frame
-from hopmix.worker.queue.store import ApiStore, JobStatus, Limits, Sender, Submission
+from hopmix.worker.queue.store import ApiStore, JobStatus, Limits, Sender, Submission, Verdict
 
 PreparedJob = PreparedChain | PreparedPrediction
 OutputSpec = ChainOutputSpec | PredictionOutputSpec
@@ -100,9 +100,11 @@ class Jobs:
                 if verdict == "new":
                     upload = await anyio.to_thread.run_sync(file.read, kept)
                     verdict, found = await self.store.submit(submission, upload, limits)
-        if verdict in _REFUSALS:
-            raise Failure(*_REFUSALS[verdict])
-        return found
+        return _unless_refused(verdict, found)
+
+    async def retried(self, retry: tuple[str, str]) -> str:
+        """The job that an earlier try of this request made, or "" if none is kept."""
+        return _unless_refused(*await self.store.retried(*retry))
 
     async def look(self, job: str) -> JobStatus:
         if not (status := await self.store.look(job)):
@@ -143,6 +145,12 @@ class Jobs:
                 raise Failure(503, "no worker is left to run the job: try again shortly")
             yield None
         raise Failure(503, "the server is stopping: try again")
+
+
+def _unless_refused(verdict: Verdict, job: str) -> str:
+    if verdict in _REFUSALS:
+        raise Failure(*_REFUSALS[verdict])
+    return job
 
 
 def new_id() -> str:

@@ -52,7 +52,7 @@ async def submit_upload(
             began = time.monotonic()
             retry = await anyio.to_thread.run_sync(_digests, key, request, files) if key else None
             # A repeat is answered before any work, which a full queue could refuse.
-            earlier = await jobs.store.retried(*retry) if retry else None
+            earlier = await jobs.retried(retry) if retry else None
             prepared = None if earlier else await prepare(files)
         if deadline.cancelled_caught:
             raise Failure(504, f"the upload was not received and read in {seconds} s: try again")

@@ -96,11 +96,12 @@ def _crop(args: argparse.Namespace) -> None:
 
 
 def _join(args: argparse.Namespace) -> None:
-    from hopmix.models import weights
+    from hopmix.models import folders, weights
     from hopmix.training.ganhopper.assemble import join, load_hopper
 
     _require_no_model(args)
-    model = join(load_hopper(args.forth), load_hopper(args.back), args.typed)
+    forth, back = (load_hopper(folders.locate(name)) for name in (args.forth, args.back))
+    model = join(forth, back, args.typed)
     weights.save(args.out, model.card, model)
     print(f"{args.out} holds the model")
 
@@ -299,8 +300,8 @@ def _parser() -> argparse.ArgumentParser:
     join = commands.add_parser("join", help="make one model of two that were trained one way each")
     join.set_defaults(run=_join)
     add = join.add_argument
-    add("forth", type=Path, metavar="A_TO_B")
-    add("back", type=Path, metavar="B_TO_A")
+    add("forth", metavar="A_TO_B")
+    add("back", metavar="B_TO_A")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--overwrite", action="store_true", help="replace the model in --out")
 

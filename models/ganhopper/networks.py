@@ -138,7 +138,6 @@ class MorphGenerator(nn.Module):
     """A U-Net that draws a chain's *destination*, and moves its input a share of the way there.
 
     It reads that share, its *pace*, from the input, so it is the same function at every hop.
-    Sides must be divisible by 32.
     """
 
     FINE_SKIP = 0.3
@@ -181,6 +180,8 @@ class MorphGenerator(nn.Module):
         pace = self.pace(x).float().mean((2, 3), keepdim=True)
         for index, skip in enumerate(levels[-2::-1]):
             wider = self.doubling[index](self.narrow[index](x))
+            if not index:  # where 32 does not divide a side, its last halving rounded up
+                wider = wider[:, :, : skip.size(2), : skip.size(3)]
             x = self.up[index](wider.add(skip, alpha=self.FINE_SKIP) if index > 2 else wider + skip)
         drawn, erased = x.float().split([3, 1], 1)
         colours = F.interpolate(F.avg_pool2d(image, 16), scale_factor=16.0, mode="bilinear")

@@ -40,6 +40,11 @@ class Subject(NamedTuple):
     def distance(self) -> float:
         return abs(self.second - self.first)
 
+    @property
+    def prominence(self) -> float:
+        """Size counts, but certainty counts more: a person's face can pass as a doubtful pet's."""
+        return self.distance * math.log(1 - min(self.score, 0.999)) ** 2
+
     def moved(self, move: Callable[[complex], complex]) -> "Subject":
         return Subject(move(self.first), move(self.second), self.score)
 
@@ -75,7 +80,7 @@ def decode(outputs: Sequence[NDArray[np.float32]], size: Size, threshold: float)
         middle, span = (np.average(each, weights=weights) for each in (middles, spans))
         subjects.append(Subject(middle - span / 2, middle + span / 2, float(scores[best])))
         scores = scores * (apart > 1.1 * np.maximum(abs(spans), abs(span)))
-    return sorted(subjects, key=lambda subject: -(subject.score**2) * subject.distance)
+    return sorted(subjects, key=lambda subject: -subject.prominence)
 
 
 def _cells(cells: NDArray[np.float32], scale: int) -> NDArray[np.complex128]:

@@ -23,7 +23,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chro
 expect.set_options(timeout=60_000)
 
 ROOM = toys.CAT.with_name("room-depth.png")
-FACE = "80,0,300,300"
 PHONE = {"viewport": {"width": 375, "height": 700}, "is_mobile": True, "has_touch": True}
 
 # Keeps each object URL's blob until it is revoked, since the page's policy forbids fetching one.
@@ -197,7 +196,7 @@ def classes(http):
 
 
 def test_the_sample_plays_and_can_be_scrubbed_compared_and_saved(visit, http, cat):
-    play, events = visit(reduced_motion="no-preference"), translate(http, cat, crop=FACE)
+    play, events = visit(reduced_motion="no-preference"), translate(http, cat)
     expect(play.find(".tag")).to_have_text("hop 4")
     assert same(play.images(), wanted := frames(events))
     for item, event in zip(play.find(".film li").all()[1:], events[1:-1], strict=True):
@@ -211,30 +210,49 @@ def test_the_sample_plays_and_can_be_scrubbed_compared_and_saved(visit, http, ca
 
     assert np.array_equal(opened(play.download("This frame")), wanted[1])
     assert opened(play.download("GIF")).n_frames == 5
-    assert np.array_equal(np.asarray(opened(play.download("Strip")))[:, -128:], wanted[-1])
+    assert np.array_equal(np.asarray(opened(play.download("Strip")))[:, -256:], wanted[-1])
     archive = zipfile.ZipFile(io.BytesIO(play.download("ZIP")))
     assert same([opened(archive.read(name)) for name in archive.namelist()], wanted)
     assert play.curl().endswith("&format=zip' -o hops.zip")
 
 
+def test_the_subject_is_found_shown_and_can_be_overruled(play, http, cat):
+    strip = opened(http.post("/translate?format=strip&hops=1", content=cat).content)
+    assert psnr(play.canvas(".before").resize((256, 256)), strip.crop((0, 0, 256, 256))) > 28
+    assert "crop" not in play.query()
+    play.button("No crop").click()
+    assert play.query()["crop"] == "none"
+    assert play.images()[0].shape == (256, 384, 3)
+    play.button("Find it").click()
+    assert same(play.images(), frames(translate(http, cat)))
+
+    play.pick(photo := saved(toys.photo()))
+    expect(play.find(".error")).to_contain_text("no subject")
+    play.button("No crop").click()
+    assert same(play.images(), frames(translate(http, photo, crop="none")))
+    play.field("Model").select_option("toy")
+    expect(play.button("Find it")).to_be_hidden()
+
+
 def test_a_photo_can_be_picked_dropped_or_pasted(play, http, cat):
+    play.field("Model").select_option("toy")
     for seed, how in enumerate(["pick", "drop", "paste"]):
         photo = saved(toys.photo(seed=seed))
         play.pick(photo) if how == "pick" else play.page.evaluate(HAND_OVER, [how, list(photo)])
-        assert same(play.images(), frames(translate(http, photo)))
+        assert same(play.images(), frames(translate(http, photo, model="toy")))
     play.button("Sample cat").click()
-    assert same(play.images(), frames(translate(http, cat, crop=FACE)))
-    assert play.page.evaluate("blobs.size") == 4
+    assert same(play.images(), frames(translate(http, cat, model="toy")))
+    assert play.page.evaluate("blobs.size") == 3
 
 
 def test_the_controls_follow_the_card(play, http, cat):
     play.field("Direction").select_option(label="dog → cat")
     play.find("[name=hops]").select_option("auto")
-    assert same(play.images(), frames(translate(http, cat, crop=FACE, to="cat", hops="auto")))
+    assert same(play.images(), frames(translate(http, cat, to="cat", hops="auto")))
     play.field("Model").select_option("toy")
     expect(play.find("[name=to] option")).to_have_text(["day → night", "night → day"])
     expect(play.find("option[value=auto]")).to_have_count(0)
-    assert same(play.images(), frames(translate(http, cat, crop=FACE, model="toy")))
+    assert same(play.images(), frames(translate(http, cat, model="toy")))
 
 
 def test_frames_show_as_they_come_and_never_after_a_newer_request(play, http, cat):
@@ -248,12 +266,13 @@ def test_frames_show_as_they_come_and_never_after_a_newer_request(play, http, ca
     play.field("Direction").select_option("dog")
     assert play.settle().page.evaluate("async () => (await held).signal.aborted")
     play.page.evaluate("async () => (await held).release(9)")
-    assert same(play.images(), frames(translate(http, cat, crop=FACE)))
+    assert same(play.images(), frames(translate(http, cat)))
 
 
 def test_a_crop_lines_up_with_the_servers_in_any_turned_file(play, http):
     exif = Image.Exif()
     exif[0x0112] = 6
+    play.field("Model").select_option("horse2zebra")
     for format in ["JPEG", "PNG", "WEBP", "TIFF", "HEIF"]:
         photo = saved(toys.photo(300, 200), format, exif=exif.tobytes())
         play.pick(photo, format)
@@ -261,7 +280,7 @@ def test_a_crop_lines_up_with_the_servers_in_any_turned_file(play, http):
         play.drag(".photo", (0.2, 0.2), (0.8, 0.5))
         crop = play.query()["crop"]
         assert json.loads(f"[{crop}]") == pytest.approx([40, 60, 120, 90], abs=2), format
-        options = {"crop": crop, "hops": 1, "format": "strip"}
+        options = {"model": "horse2zebra", "crop": crop, "hops": 1, "format": "strip"}
         strip = opened(http.post("/translate", content=photo, params=options).content)
         seen = strip.crop((0, 0, strip.width // 2, strip.height))
         assert psnr(play.canvas(".before").resize(seen.size), seen) > 30, format
@@ -276,10 +295,14 @@ def test_a_crop_lines_up_with_the_servers_in_any_turned_file(play, http):
 
 
 def test_a_large_file_that_the_browser_cannot_show_still_translates(play):
+    play.field("Model").select_option("horse2zebra")
     play.pick(saved(Image.new("L", (4000, 3200), 90), "TIFF", compression="packbits"))
     assert len(play.images()) == 4
     assert play.canvas(".before").size == (320, 256)
     expect(play.find(".status")).to_contain_text("too large to crop")
+    play.field("Model").select_option("cat2dog")
+    large = opened(toys.CAT.read_bytes()).resize((4510, 3000))
+    assert play.pick(saved(large, "TIFF")).canvas(".before").size == (256, 256)
 
 
 def test_the_curl_line_gives_the_same_frames_whatever_the_name(play, cat, tmp_path):
@@ -433,9 +456,10 @@ def test_painting_changes_the_depth(play, http):
 
 
 def test_the_keyboard_is_enough(play):
-    play.tab_to(play.field("Crop box"))
-    play.press("ArrowRight", "Shift+ArrowLeft", "Shift+ArrowUp")
-    assert play.query()["crop"] == "92,0,288,288"
+    play.button("No crop").click()
+    play.tab_to(play.field("Crop box"), "Shift+Tab")
+    play.press("Shift+ArrowLeft", "Shift+ArrowUp", "ArrowRight")
+    assert play.query()["crop"] == "12,0,439,288"
     play.tab_to(play.field("Before and after"))
     play.press("End")
     expect(play.find(".wipe")).to_have_value("100")

@@ -165,7 +165,7 @@ def test_a_dropped_stream_is_resumed_on_the_same_job(server, cat):
     jobs = metric(server.http, "jobs_total")
     with cutting_proxy(server.url, 200_000) as url, Client(url) as client:
         assert np.array_equal([frame.array for frame in client.translate(cat, hops=6)], expected)
-    assert metric(server.http, "jobs_total") == jobs + 1
+    assert metric(server.http, "jobs_total") == jobs + 2  # one search and one chain
 
 
 def test_a_full_queue_is_waited_out_for_as_long_as_asked(server, cat):

@@ -31,7 +31,9 @@ def test_each_format_holds_the_streams_frames(http, cat):
         assert np.array_equal([opened(archive.read(name)) for name in archive.namelist()], streamed)
     first, *rest = np.hsplit(np.asarray(opened(answer("strip").content)), 5)
     assert np.array_equal(rest, streamed)
-    assert psnr(first, opened(cat).resize((192, 128))) > 40
+    assert psnr(first, streamed[0]) > psnr(first, streamed[1]) > 15
+    whole = opened(http.post("/translate?format=strip&crop=none&hops=1", content=cat).content)
+    assert psnr(whole.crop((0, 0, 384, 256)), opened(cat).resize((384, 256))) > 40
     gif = opened(answer("gif").content)
     gif.seek(4)
     assert (gif.n_frames, psnr(gif.convert("RGB"), streamed[-1]) > 28) == (5, True)
@@ -94,11 +96,11 @@ def test_full_output_changes_only_the_crop(http, cat):
     box, body = "460,400,600,600", saved(photo)
     start, *_ = events = translate(http, body, crop=box, output="full", hops=4)
     full, small = frames(events)[-1], frames(translate(http, body, crop=box, hops=4))[-1]
-    assert (start["width"], start["height"], small.shape) == (1600, 1200, (128, 128, 3))
+    assert (start["width"], start["height"], small.shape) == (1600, 1200, (256, 256, 3))
     changed = Image.fromarray((full != np.asarray(photo)).any(2)).getbbox()
     assert changed == pytest.approx((465, 405, 1055, 995), abs=5)
-    shrunk = np.asarray(Image.fromarray(full[400:1000, 460:1060]).resize((128, 128)))
-    assert psnr(shrunk[12:-12, 12:-12], small[12:-12, 12:-12]) > 33
+    shrunk = np.asarray(Image.fromarray(full[400:1000, 460:1060]).resize((256, 256)))
+    assert psnr(shrunk[24:-24, 24:-24], small[24:-24, 24:-24]) > 33
 
 
 def test_full_output_keeps_the_colours_under_transparency(http):
@@ -127,7 +129,7 @@ def test_what_stays_keeps_its_detail_and_what_goes_leaves_no_ghost():
         ("crop=400,0,52,300", "reaches 452,300, but the image is 451×300"),
         ("hops=auto&model=toy", "no hybrid discriminator"),
         ("hops=many", "'auto'"),
-        ("format=strip&size=800&hops=32", "separate frames"),
+        ("format=strip&size=900&hops=32", "separate frames"),
     ],
 )
 def test_refusal(http, cat, query, words):

@@ -57,9 +57,17 @@ def test_a_replay_goes_on_from_the_last_event_id(http, cat):
     ("url", "body", "options"),
     [
         ("/zero-pair/depth-to-seg", saved(toys.room()["depth"]), {"format": "json"}),
-        ("/translate", saved(toys.photo(300, 200)), {"output": "full", "format": "last"}),
+        (
+            "/translate",
+            saved(toys.photo(300, 200)),
+            {"output": "full", "format": "last", "crop": "none"},
+        ),
         ("/translate", saved(toys.photo()), {"format": "strip", "crop": "9,5,50,40"}),
-        ("/translate", saved(np.full((40, 40, 4), 99, np.uint8)), {"format": "last"}),
+        (
+            "/translate",
+            saved(np.full((40, 40, 4), 99, np.uint8)),
+            {"format": "last", "crop": "none"},
+        ),
     ],
     ids=["zero-pair", "full", "strip", "transparent"],
 )

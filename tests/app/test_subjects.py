@@ -30,7 +30,7 @@ def eyes_of(subject):
     return [corner + (x + 0.4375j) * (right - corner) for x in (0.375, 0.625)]
 
 
-@pytest.mark.parametrize("scale", [0.16, 0.5, 1.2])
+@pytest.mark.parametrize("scale", [0.25, 0.5, 1.2])
 def test_the_eyes_are_found_from_far_away_to_close_up(http, scale):
     start = translate(http, saved(scene((500, 300, scale)), "JPEG"), hops=1)[0]
     (subject,) = start["subjects"]

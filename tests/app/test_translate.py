@@ -18,6 +18,7 @@ def test_the_printed_curl_line_streams_a_cat_toward_a_dog(server):
     output = subprocess.check_output(f"{line} -sS --noproxy '*'", shell=True)
     start, *hops, done = map(json.loads, output.splitlines())
     digest = folders.read_card(folders.SHIPPED / "cat2dog").digest
+    assert len(start.pop("subjects")) == 1
     assert start | {"job": ""} == {
         "digest": digest,
         "event": "start",
@@ -25,15 +26,15 @@ def test_the_printed_curl_line_streams_a_cat_toward_a_dog(server):
         "model": "cat2dog",
         "to": "dog",
         "hops": 4,
-        "width": 192,
-        "height": 128,
+        "width": 256,
+        "height": 256,
     }
     assert [(hop["event"], hop["hop"]) for hop in hops] == [("frame", n) for n in (1, 2, 3, 4)]
     assert (done["event"], done["hops"]) == ("done", 4)
     assert 0 <= done["queue_ms"] < done["total_ms"]
     assert 0 <= hops[0]["hybridness"] < hops[-1]["hybridness"] <= 1
-    with Image.open(toys.CAT) as photo:
-        likeness = [psnr(frame, photo.resize((192, 128))) for frame in frames(hops)]
+    strip = server.http.post("/translate?format=strip&hops=1", content=toys.CAT.read_bytes())
+    likeness = [psnr(frame, opened(strip.content).crop((0, 0, 256, 256))) for frame in frames(hops)]
     assert likeness == sorted(likeness, reverse=True)
     assert 10 < likeness[-1] < 28
 
@@ -58,20 +59,23 @@ def test_a_models_own_defaults(http, cat):
     [((1, 1), 128, (128, 128)), ((178, 218), 128, (128, 156)), ((3001, 101), 33, (980, 33))],
 )
 def test_any_aspect_ratio_is_kept(http, upload, size, expected):
-    start, frame, _ = translate(http, saved(toys.photo(*upload)), size=size, hops=1)
+    start, frame, _ = translate(http, saved(toys.photo(*upload)), size=size, hops=1, crop="none")
     assert (start["width"], start["height"]) == opened(frame["image"]).size == expected
 
 
 @pytest.mark.parametrize("encoding", ["png", "jpeg", "webp"])
 def test_orientation_is_applied_alpha_returns_and_metadata_does_not(http, encoding):
-    upright = toys.photo(192, 128).convert("RGBA")
+    upright = toys.photo(384, 256).convert("RGBA")
     upright.paste((0, 0, 0, 0), (0, 0, 30, 30))
     exif = Image.Exif()
     exif[0x0112], exif[0x010F] = 6, "SECRET"
     exif.get_ifd(0x8825)[2] = (51.0, 30.0, 0.0)
     upload = saved(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    event = translate(http, upload, hops=1, encoding=encoding)[1]
-    image, clean = opened(event["image"]), frames(translate(http, saved(upright), hops=1))[0]
+    event = translate(http, upload, hops=1, encoding=encoding, crop="none")[1]
+    image, clean = (
+        opened(event["image"]),
+        frames(translate(http, saved(upright), hops=1, crop="none"))[0],
+    )
     assert event["media_type"] == Image.MIME[image.format] == f"image/{encoding}"
     assert not image.getexif()
     assert not {"exif", "xmp", "icc_profile"} & {key for key in image.info if image.info[key]}
@@ -84,9 +88,13 @@ def test_orientation_is_applied_alpha_returns_and_metadata_does_not(http, encodi
 
 def test_concurrent_requests_get_what_they_would_alone(http):
     photos = [saved(toys.photo(128, 140 + seed, seed)) for seed in range(12)]
-    alone = [frames(translate(http, photo))[-1] for photo in photos]
+    alone = [frames(translate(http, photo, crop="none", size=128))[-1] for photo in photos]
     with ThreadPoolExecutor(12) as pool:
-        together = list(pool.map(lambda photo: frames(translate(http, photo))[-1], photos))
+        together = list(
+            pool.map(
+                lambda photo: frames(translate(http, photo, crop="none", size=128))[-1], photos
+            )
+        )
     assert min(map(psnr, alone, together)) > 40
 
 

@@ -16,7 +16,7 @@ def test_many_large_uploads_fit_under_a_cap_while_small_ones_pass_them(cat):
     with serving(HOPMIX_MAX_SPOOLED_BYTES=30 << 20) as server, ThreadPoolExecutor(16) as pool:
         (api,) = server.children("hopmix.app api")
         cap_memory(api, memory_mib(api, "VmData") + 700)
-        sent = [pool.submit(translate, server.http, large) for _ in range(16)]
+        sent = [pool.submit(translate, server.http, large, crop="none") for _ in range(16)]
         next(as_completed(sent))
         assert translate(server.http, cat)[-1]["event"] == "done"
         assert sum(future.done() for future in sent) < 12
@@ -30,7 +30,10 @@ def test_a_large_webp_is_read_apart_to_the_same_result_or_refusal(http):
     image = Image.new("RGB", (4800, 3600), "teal")
     webp = saved(image, "WEBP", lossless=True, method=0, quality=0)
     small = saved(image.resize((480, 360)))
-    assert translate(http, webp, hops=1)[1] == translate(http, small, hops=1)[1]
+    assert (
+        translate(http, webp, hops=1, crop="none")[1]
+        == translate(http, small, hops=1, crop="none")[1]
+    )
     damaged = webp[:25] + bytes([0xFF] * (len(webp) - 25))
     assert "damaged" in http.post("/translate", content=damaged).json()["detail"]
 
@@ -51,7 +54,8 @@ def test_a_small_jpeg_gives_the_same_frames_wherever_it_is_read_and_may_be_enlar
     quick = saved(toys.photo(128, 128), "JPEG")
     for size in (128, 256):
         events = [
-            translate(http, body, size=size, hops=1) for body in (quick, quick + bytes(1 << 16))
+            translate(http, body, size=size, hops=1, crop="none")
+            for body in (quick, quick + bytes(1 << 16))
         ]
         assert events[0][0]["width"] == size
         assert events[0][1] == events[1][1]

@@ -10,8 +10,10 @@ import pytest
 
 from hopmix.app.settings import Settings
 from hopmix.models import folders
+from hopmix.training.finder.trainer import FinderRecipe
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.mixmatch.recipe import MixMatchRecipe
+from hopmix.training.morph.recipe import MorphRecipe
 from hopmix.training.recipe import RECIPES, load_recipe
 
 ROOT = Path(__file__).parents[2]
@@ -48,6 +50,8 @@ def test_every_setting_is_described():
         (Settings, "operations"),
         (HopperRecipe, "training"),
         (MixMatchRecipe, "training"),
+        (MorphRecipe, "training"),
+        (FinderRecipe, "training"),
     ]:
         text = (ROOT / f"docs/{page}.md").read_text().lower()
         assert [
@@ -55,8 +59,28 @@ def test_every_setting_is_described():
         ] == []
 
 
-def test_the_shipped_recipes_make_the_shipped_architectures():
-    hopper = load_recipe(HopperRecipe, "ganhopper-compact", RECIPES / "cat2dog-4.toml")
-    assert hopper.generator == folders.read_card(folders.SHIPPED / "cat2dog").generator
+@pytest.mark.parametrize(
+    ("name", "schema", "preset", "changes"),
+    [
+        ("cat2dog", MorphRecipe, "ganhopper-morph", None),
+        ("horse2zebra", HopperRecipe, "ganhopper-compact", RECIPES / "horse2zebra-1.toml"),
+    ],
+)
+def test_the_shipped_recipes_make_the_shipped_translators(name, schema, preset, changes):
+    shipped, made = folders.read_card(folders.SHIPPED / name), load_recipe(schema, preset, changes)
+    shape = {"size", "hops", "generator", "hybrid", "reversible", "native"}
+    assert made.card().model_dump(include=shape) == shipped.model_dump(include=shape)
+
+
+def test_the_shipped_recipes_make_the_shipped_finder_and_coders():
+    finder, recipe = (
+        folders.read_card(folders.SHIPPED / "cat2dog").finder,
+        load_recipe(FinderRecipe, "finder"),
+    )
+    assert (recipe.landmarks, recipe.threshold) == (finder.landmarks, finder.threshold)
     mixmatch = load_recipe(MixMatchRecipe, "mixmatch-compact", RECIPES / "indoor.toml")
-    assert mixmatch.coder == folders.read_card(folders.SHIPPED / "indoor").coder
+    shape, indoor = (
+        {"size", "fov", "alpha", "coder", "snap"},
+        folders.read_card(folders.SHIPPED / "indoor"),
+    )
+    assert mixmatch.model_dump(include=shape) == indoor.model_dump(include=shape)

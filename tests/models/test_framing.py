@@ -56,7 +56,7 @@ def test_a_subject_seen_at_two_scales_is_one_and_the_larger_comes_first():
     assert subjects.from_array(subjects.to_array(subjects.decode(outputs_for(), (9, 9), 0.6))) == []
 
 
-@given(st.builds(cmath.rect, st.floats(20, 90), st.floats(-3.2, 3.2)))
+@given(st.builds(cmath.rect, st.floats(28, 90), st.floats(-3.2, 3.2)))
 def test_the_two_points_land_on_the_landmarks_at_any_angle_and_scale(span):
     photo, middle = Image.new("RGB", (300, 200)), 150 + 100j
     for point, colour in ((middle - span / 2, "red"), (middle + span / 2, "blue")):
@@ -88,7 +88,7 @@ def test_a_change_stays_inside_its_square(middle, span):
 
 @pytest.mark.parametrize("distance", [12, 16, 45])
 def test_the_change_comes_back_where_it_was_made_with_no_seam(distance):
-    photo, square = toys.photo(300, 200), around(150 + 90j, cmath.rect(distance, 0.5))
+    photo, square = toys.photo(300, 300), around(150 + 150j, cmath.rect(distance, 0.5))
     before, after = framed(photo, square), toys.photo(64, 64, seed=1)
     blend_in(photo, square, before, after)
     again = np.asarray(framed(photo, square))

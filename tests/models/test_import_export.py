@@ -114,9 +114,11 @@ def exported(model, route, out):
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
-@pytest.mark.parametrize("kind", ["unet", "resnet"])
+@pytest.mark.parametrize("kind", ["morph", "unet", "resnet"])
 def test_an_exported_hop_matches_pytorch_at_any_size(tmp_path, kind):
     path, route = folders.SHIPPED / "cat2dog", "dog-to-cat"
+    if kind == "unet":
+        path, route = folders.SHIPPED / "horse2zebra", "zebra-to-horse"
     if kind == "resnet":
         path, route, toy = tmp_path / "toy", "night-to-../day", toys.hopper()
         weights.save(path, toy.card.model_copy(update={"domains": ("../day", "night")}), toy)

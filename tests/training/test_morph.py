@@ -30,7 +30,7 @@ def train(domains, resnet, dino):
         f'transformer="{dino}"',
         "layers=[1]",
         "replay=6",
-        "weights={colour=0,hue=0,surround=0,density=1}",
+        "weights={colour=0,hue=0,surround=0,distribution=1}",
         "warm_up=0",
         "rate=3e-3",
     ]
@@ -103,10 +103,14 @@ def test_the_wanted_paces_make_even_steps():
     assert steps == pytest.approx([0.25] * 4)
 
 
-def test_density_draws_toward_real_pictures_and_away_from_the_generators_own():
-    real, made = torch.eye(2).split(1)
-    assert losses.density_loss(real, real, made) < 0 < losses.density_loss(made, real, made)
-    assert losses.density_loss(real, made, made.repeat(5, 1)) == pytest.approx(0, abs=1e-6)
+def test_the_distribution_loss_prefers_variety_to_the_one_most_typical_picture():
+    real = torch.eye(4)
+    typical = torch.full((4, 4), 0.5)
+    assert losses.distribution_loss(real, real, real) < losses.distribution_loss(
+        typical, real, typical
+    )
+    alike = real[[0, 0, 0, 0]]
+    assert losses.distribution_loss(real, real, real) < losses.distribution_loss(alike, real, alike)
 
 
 def test_a_hop_stays_in_range_and_fades_at_the_border():

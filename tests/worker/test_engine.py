@@ -10,18 +10,22 @@ from PIL import Image
 from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
 from hopmix.models.files.resize import resize_map
+from hopmix.models.ganhopper import subjects
+from hopmix.models.ganhopper.finder import find
 from hopmix.models.mixmatch.networks import translate
 from hopmix.models.mixmatch.signals import to_answer
 from hopmix.models.tensors import from_bytes, pick_device, to_bytes
 from hopmix.worker.engine import cpu
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.protocol import Failure, Frame, Hops, Prediction
+from hopmix.worker.protocol import Failure, Frame, Hops, Prediction, Search
 from hopmix.worker.scheduler import Chain
 from tests.support import toys
 from tests.support.serving import psnr
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-CATALOG = {name: weights.load(folders.SHIPPED / name) for name in ("cat2dog", "indoor")}
+CATALOG = {
+    name: weights.load(folders.SHIPPED / name) for name in ("cat2dog", "horse2zebra", "indoor")
+}
 
 
 @pytest.fixture(
@@ -45,9 +49,9 @@ def engine(request):
     return engine
 
 
-def hops(engine, image, target=1):
-    task = Hops(model="cat2dog", digest="", size=image.size, target=target, hops=4)
-    return Chain("id", task, {"image": np.asarray(image)}, engine.loaded["cat2dog"])
+def hops(engine, image, target=1, model="horse2zebra"):
+    task = Hops(model=model, digest="", size=image.size, target=target, hops=4)
+    return Chain("id", task, {"image": np.asarray(image)}, engine.loaded[model])
 
 
 def cat(size=(160, 128)):
@@ -56,15 +60,25 @@ def cat(size=(160, 128)):
 
 
 @pytest.mark.parametrize("target", [0, 1])
-@pytest.mark.parametrize("size", [(128, 128), (224, 160)], ids=["usual", "other"])
-def test_fourth_frames_match_plain_fp32_pytorch(engine, target, size):
-    chain = hops(engine, cat(size), target)
+@pytest.mark.parametrize(
+    ("model", "size"),
+    [("horse2zebra", (128, 128)), ("horse2zebra", (224, 160)), ("cat2dog", (320, 256))],
+)
+def test_fourth_frames_match_plain_fp32_pytorch(engine, target, model, size):
+    chain = hops(engine, cat(size), target, model)
     frames = [engine.step([chain])[0] for _ in range(4)]
-    plain = CATALOG["cat2dog"].chain(
-        from_bytes(torch.tensor(chain.inputs["image"])[None]), target, 4
-    )
+    plain = CATALOG[model].chain(from_bytes(torch.tensor(chain.inputs["image"])[None]), target, 4)
     assert [frame.hop for frame in frames] == [1, 2, 3, 4]
     assert psnr(frames[-1].values, to_bytes(plain[-1])[0]) > engine.decibels
+
+
+def test_a_search_matches_plain_fp32_pytorch_in_any_company(engine):
+    model, photos = CATALOG["cat2dog"], [toys.photo(407, 271), cat((407, 271))]
+    task = Search(model="cat2dog", digest="", size=(407, 271))
+    batch = [Chain("id", task, {"image": np.asarray(p)}, engine.loaded["cat2dog"]) for p in photos]
+    empty, (found,) = (subjects.from_array(frame.values) for frame in engine.step(batch))
+    (plain,) = find(model.finder, photos[1], model.card.finder.threshold)
+    assert (empty, found) == ([], pytest.approx(plain, abs=4))
 
 
 @pytest.mark.parametrize(("cyclegan", "size"), [(False, (96, 64)), (True, (92, 60))])
@@ -110,7 +124,7 @@ def test_a_batch_that_runs_out_of_memory_is_split(engine):
         sizes.append(len(batch))
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return engine.loaded["cat2dog"](batch)
+        return engine.loaded["horse2zebra"](batch)
 
     batch, sizes = [replace(hops(engine, cat()), step=cramped) for _ in range(5)], []
     assert [frame.hop for frame in engine.step(batch)] == [1] * 5
@@ -162,7 +176,7 @@ def test_batched_predictions_match_plain_fp32_pytorch(engine, source, target):
         )
         signal = translate(model, source, target, maps, tangents)
         plain = to_answer(signal, model.card.modalities[target])[0].numpy().astype(float)
-        assert np.abs(frame.values - plain).mean() < 0.06 * plain.mean()
+        assert np.abs(frame.values - plain).mean() < 0.002 * plain.mean()
 
 
 def test_frames_are_rounded_and_not_truncated():

@@ -19,7 +19,8 @@ from hopmix.training.ganhopper.data import Augment
 
 class MorphWeights(Schema):
     adversarial: NonNegativeFloat
-    density: NonNegativeFloat
+    distribution: NonNegativeFloat
+    hybrid: NonNegativeFloat
     colour: NonNegativeFloat
     hue: NonNegativeFloat
     surround: NonNegativeFloat
@@ -35,7 +36,7 @@ class MorphRecipe(Schema):
     size: int = Field(ge=64, multiple_of=32)
     hops: int = Field(ge=1, le=MAX_HOPS)
     overshoot: BelowOne
-    batch: PositiveInt
+    batch: int = Field(ge=2)
     generator: MorphSpec
     hybrid: ProbeSpec
     backbone: str = Field(min_length=1)

@@ -1,7 +1,7 @@
 """One training step of a morph generator, its critic and its hybrid discriminator.
 
 The critic judges destinations only, so every update improves the finished picture, wherever in its
-chain the input stood. A step draws new chains, and runs each to a different hop first.
+chain the input stood. A step draws new chains, and runs each for some hops first.
 """
 
 import random
@@ -22,7 +22,7 @@ from hopmix.training.morph.survey import Survey
 from hopmix.training.run.muon import KernelMuon, split_kernels
 from hopmix.training.run.trainer import Stateful, descend, mixed_precision, set_rate
 
-RECENT = 768
+RECENT = 12
 """How many of its own latest destinations a generator is compared with."""
 HYBRID_RATE = 1e-3
 
@@ -114,11 +114,12 @@ class Direction:
         return self.framing.random_views(drawn, self.recipe.augment).to(self.device)
 
     def _hops_done(self) -> Tensor:
-        """How many hops each picture of a batch has behind it."""
-        hops, first = self.recipe.hops, random.randrange(self.recipe.hops)
-        done = [(first + index) % hops for index in range(self.recipe.batch)]
+        """How many hops each picture of a batch has behind it. Half are at their last."""
+        hops, early = self.recipe.hops, self.recipe.batch // 2
+        done = [random.randrange(max(1, hops - 1)) for _ in range(early)]
+        done += [hops - 1] * (self.recipe.batch - early)
         if random.random() < self.recipe.overshoot:
-            done[0] = random.randrange(hops, 2 * hops)
+            done[-1] = random.randrange(hops, 2 * hops)
         return torch.tensor(done, device=self.device)
 
     def _update_generator(
@@ -134,9 +135,10 @@ class Direction:
         overflow = (drawn - destinations).square().mean()  # the clamp hides it from the critic
         terms = {
             "adversarial": losses.centred_least_squares(scores, 1),
-            "density": losses.density_loss(
+            "distribution": losses.distribution_loss(
                 fake.embeddings, self.survey.targets, *self.recent.rows()
             ),
+            "hybrid": losses.arrival_loss(self.survey.way(fake.embeddings)),
             "colour": losses.block_colour_loss(originals, drawn) + overflow,
             "hue": losses.colour_losses(originals, drawn)["hue"],
             "surround": losses.surround_loss(originals, drawn),

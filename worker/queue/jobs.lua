@@ -121,18 +121,19 @@ end
 
 local ops = {}
 
+-- The verdict on a request whose Idempotency-Key has a job already, and that job.
 function ops.retried(retry, fingerprint)
   local earlier = call('GET', retry)
-  return earlier and field(earlier, 'fingerprint') == fingerprint and earlier
+  local known = earlier and field(earlier, 'fingerprint')
+  return known and {known == fingerprint and 'again' or 'reused', earlier}
 end
 
 -- What `admit` would say, with the id of the job that would answer.
 function ops.consider(id, terms, spec)
   local t = cjson.decode(terms)
   sweep()
-  local earlier = t.retry and call('GET', t.retry)
-  local fingerprint = earlier and field(earlier, 'fingerprint')
-  if fingerprint then return {fingerprint == t.fingerprint and 'again' or 'reused', earlier} end
+  local repeated = t.retry and ops.retried(t.retry, t.fingerprint)
+  if repeated then return repeated end
   local cost = RECORD_BYTES + #spec + t.kept + t.bytes
   if cost > t.max_bytes then return {'huge', ''} end
   if call('ZCARD', OPEN) >= t.max_jobs then return {'queue', ''} end

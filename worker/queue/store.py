@@ -234,10 +234,13 @@ class ApiStore:
         verdict, found = await self.wire.run("consider", job.id, _terms(job, limits), job.spec)
         return verdict.decode(), found.decode()
 
-    async def retried(self, key: str, request: str) -> str | None:
-        """The job that an earlier try with these digests made, if it is still kept."""
-        found = await self.wire.run("retried", _RETRY.format(key), request)
-        return found.decode() if found else None
+    async def retried(self, key: str, request: str) -> tuple[Verdict, str]:
+        """What `submit` would say of these digests alone. For a new key, the job's id is empty."""
+        verdict, found = await self.wire.run("retried", _RETRY.format(key), request) or (
+            b"new",
+            b"",
+        )
+        return verdict.decode(), found.decode()
 
     async def submit(self, job: Submission, upload: bytes, limits: Limits) -> tuple[Verdict, str]:
         """Accept and enqueue the job in one step, and give the id of the job that answers it."""

@@ -12,7 +12,7 @@ from PIL import Image
 from hopmix.models import folders
 from hopmix.models.files.preview import picture
 from hopmix.training.mixmatch.augment import rotation
-from tests.support.serving import frames, opened, serving, translate
+from tests.support.serving import opened, serving
 
 STATIC, DOCS = Path("app/static"), Path("docs")
 
@@ -56,11 +56,15 @@ def side_by_side(images, path):
 
 def main():
     room_depth().save(STATIC / "room-depth.png", optimize=True)
-    with serving() as server, Image.open(STATIC / "cat.jpg") as cat:
-        hops = [
-            *map(Image.fromarray, frames(translate(server.http, (STATIC / "cat.jpg").read_bytes())))
-        ]
-        side_by_side([cat.resize(hops[0].size), *hops], DOCS / "hops.jpg")
+    with serving() as server, Image.open(DOCS / "snapshot.jpg") as cat:
+        body = (DOCS / "snapshot.jpg").read_bytes()
+        dog, strip = (
+            opened(server.http.post(f"/translate?{query}", content=body).content)
+            for query in ("output=full&format=last", "format=strip")
+        )
+        size = 640, 640 * cat.height // cat.width
+        side_by_side([each.resize(size) for each in (cat, dog)], DOCS / "dog.jpg")
+        side_by_side([strip], DOCS / "hops.jpg")
         depth = (STATIC / "room-depth.png").read_bytes()
         answer = server.http.post("/zero-pair/depth-to-seg?format=preview", content=depth)
         metres = np.asarray(opened(depth)) / np.float32(1000)

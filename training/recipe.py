@@ -46,7 +46,8 @@ def load_recipe(
     try:
         return schema.model_validate(values | (options or {}))
     except ValidationError as error:
-        raise InputError(f"the recipe is not valid: {explain(error)}") from error
+        preset = f", which changes the preset {base}," if isinstance(base, str) else ""
+        raise InputError(f"the recipe{preset} is not valid: {explain(error)}") from error
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class Hops(Schema):
     hops: int = Field(ge=1, le=MAX_HOPS)
     auto: bool = False
     """Whether `hops` is only the most, and the chain ends when its image arrives or stalls."""
+    patient: bool = False
+    """Whether a stalled chain goes on, since a morph generator's extra hops finish hard cases."""
     minimal_padding: bool = False
     """Pad as little as the generator allows, to give what its original code would."""
 
@@ -52,7 +54,8 @@ class Hops(Schema):
             return True
         if not self.auto or (now := readings[-1]) is None:
             return False
-        return now >= ARRIVED or (len(readings) > 2 and now - (readings[-3] or 0) < STALLED)
+        stalled = len(readings) > 2 and now - (readings[-3] or 0) < STALLED
+        return now >= ARRIVED or (stalled and not self.patient)
 
 
 class Search(Schema):

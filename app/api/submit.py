@@ -55,7 +55,9 @@ async def submit_upload(
             earlier = await jobs.retried(retry) if retry else None
             prepared = None if earlier else await prepare(files)
         if deadline.cancelled_caught:
-            raise Failure(504, f"the upload was not received and read in {seconds} s: try again")
+            raise Failure(
+                504, f"the upload was not received, read and searched in {seconds} s: try again"
+            )
         if prepared:
             job = Job(new_id(), prepared)
             if not (detached := later or bool(key)):

@@ -100,8 +100,11 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
 
 
 def _maker(card: Card) -> dict[str, Any]:
-    """What else decides a result."""
-    model = card.model_dump_json(exclude={"description", "training", "quality"}).encode()
+    """The model and precision, recorded so that changing either redoes the output."""
+    idle = {"description", "training", "quality"}
+    if isinstance(card, HopperCard) and not card.finder:
+        idle.add("finder")  # so that results from before there were finders still count
+    model = card.model_dump_json(exclude=idle).encode()
     return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
 
 

@@ -97,12 +97,12 @@ def _crop(args: argparse.Namespace) -> None:
 
 def _join(args: argparse.Namespace) -> None:
     from hopmix.models import folders, weights
-    from hopmix.training.ganhopper.assemble import join, load_hopper
+    from hopmix.training.ganhopper.assemble import join, load_hopper, with_finder
 
     _require_no_model(args)
     forth, back = (load_hopper(folders.locate(name)) for name in (args.forth, args.back))
     model = join(forth, back, args.typed)
-    weights.save(args.out, model.card, model)
+    weights.save(args.out, *with_finder(args.out, None, model.card, model))
     print(f"{args.out} holds the model")
 
 

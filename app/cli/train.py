@@ -51,6 +51,7 @@ def run_training(args: Namespace) -> None:
         overwrite=args.overwrite,
         preset=preset,
         start=start.digest if start else None,
+        complete=partial(assemble.with_finder, out, start),
         provenance=Provenance(
             data=args.data.resolve().name,
             terms=terms or (stored.terms if stored else ""),  # they bind its descendants too
@@ -63,9 +64,8 @@ def run_training(args: Namespace) -> None:
             train(partial(trainer, device), run)
         except torch.OutOfMemoryError as error:
             raise InputError(f"{device} ran out of memory: lower batch or size") from error
-        inherited = start.model if start and isinstance(start.model, Hopper) else None
-        if args.method != "mixmatch" and not distributed.rank():
-            assemble.attach_finder(args.out, inherited)
+        if args.method == "finder" and not distributed.rank():
+            assemble.attach_finder(args.out)
 
 
 def _start(args: Namespace, stored: Stored | None) -> Start[Any] | None:
@@ -130,7 +130,9 @@ def _mixmatch(args: Namespace, out: Path, base: Base, start: Start[Any] | None) 
 
 def _finder(args: Namespace, out: Path, base: Base, _: object) -> Prepare:
     if (args.out / folders.CARD_FILE).exists():
-        assemble.load_hopper(args.out)  # so that a wrong folder is refused before the work
+        own = assemble.load_hopper(args.out).card.finder
+        if own and not (args.overwrite or (out / checkpoint.FILE).exists()):
+            raise InputError(f"{args.out} already has a finder: {START_AGAIN}")
     _require_outside(out, args.negatives)
     recipe = load_recipe(FinderRecipe, base, args.recipe, args.set)
     return lambda device: FinderTrainer(recipe, args.data, args.points, args.negatives, device, out)

@@ -91,8 +91,7 @@ export class HopsTab {
     const from = this.#card.domains.find((domain) => domain !== to.value);
     const scale = this.#card.hybrid ? `Hybridness runs from 0 (${from}) to 1 (${to.value}).` : "";
     const part = (!full.checked && this.#cropper.crop) || undefined;
-    const { image } = this.#input.photo ?? {};
-    this.#viewer.reset(subject && !full.checked ? subject : image, part, scale);
+    this.#viewer.reset(subject ?? this.#input.photo?.image, part, scale);
   }
 
   async #translate({ file, photo: { image, croppable } }, signal) {
@@ -118,7 +117,10 @@ export class HopsTab {
       if (event.subjects) {
         const [{ box, corners }] = event.subjects;
         this.#cropper.found(box);
-        this.#showInput(croppable ? cutSquare(image, corners) : await framed(this.#request, signal));
+        const cut = () => (croppable ? cutSquare(image, corners) : framed(this.#request, signal));
+        const subject = !query.output && (await cut());
+        signal.throwIfAborted();
+        if (subject) this.#showInput(subject);
       }
       if (event.event === "frame") {
         const now = performance.now();

@@ -23,6 +23,7 @@ from hopmix.models.files.photos import (
     Photo,
     Size,
     encode,
+    off_white,
     read_photo,
     with_short_side,
 )
@@ -169,7 +170,10 @@ class PreparedChain:
         if spec.full:
             whole = read_photo(self.file, window=spec.window, on_white=opaque)
             if spec.choice:
-                blend_in(whole.image, spec.choice.square, photo.image, image)
+                before, after = photo.image, image
+                if alpha and not opaque:  # as `whole` is
+                    before, after = off_white(before, alpha), off_white(after, alpha)
+                blend_in(whole.image, spec.choice.square, before, after)
             else:
                 carry_back(whole.image, spec.crop or (0, 0, *spec.size), photo.image, image)
             image, alpha = whole.image, whole.alpha
@@ -241,7 +245,7 @@ class ChainRequest:
         card, options = self.card, self.options
         assert card.finder
         self._side(self.max_pixels)  # too much work is refused before any is done
-        photo = read(file, fit=search_size, max_pixels=max_pixels, window=self._window)
+        photo = read(file, fit=search_size, max_pixels=max_pixels)
         task = Search(model=options.model, digest=card.digest, size=photo.image.size)
         spec = SearchOutputSpec(task=task)
         return PreparedSearch(spec, file, photo, card.finder.landmarks, options.subject or 1)
@@ -267,6 +271,7 @@ class ChainRequest:
             target=self.target,
             hops=self.hops,
             auto=options.hops == "auto",
+            patient=card.generator.type == "morph",
             minimal_padding=card.minimal_padding,
         )
         spec = ChainOutputSpec(

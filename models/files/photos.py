@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Literal
 
+import numpy as np
 from PIL import Image
 
 from hopmix.models.errors import InputError
@@ -116,6 +117,13 @@ def read_photo(
     if image.size != size:
         image = image.resize(size, Image.Resampling.BICUBIC)
     return Photo(image, alpha, original)
+
+
+def off_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    """The colours that give `image` when they are laid on white with this transparency."""
+    opacity = np.asarray(alpha, np.float32)[..., None].clip(min=1) / 255
+    colours = 255 - (255 - np.asarray(image)) / opacity
+    return Image.fromarray(colours.round().clip(0, 255).astype(np.uint8))
 
 
 def encode(image: Image.Image, encoding: Encoding = "png") -> bytes:

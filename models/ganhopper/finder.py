@@ -6,12 +6,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.ganhopper.resnet import OnResNet
+from hopmix.models.ganhopper.resnet import ResNetTrunk
 from hopmix.models.ganhopper.subjects import CHANNELS, SCALES, Subject, decode
 from hopmix.models.tensors import from_bytes
 
 
-class Finder(OnResNet):
+class Finder(ResNetTrunk):
     """Describes each 16×16 cell of an image, in the channels that `subjects.decode` reads.
 
     It knows subjects of a narrow range of sizes, so it looks at an image at each of `SCALES`.

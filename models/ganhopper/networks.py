@@ -16,7 +16,7 @@ from hopmix.models.card import (
     UNetSpec,
 )
 from hopmix.models.ganhopper.finder import Finder
-from hopmix.models.ganhopper.resnet import OnResNet
+from hopmix.models.ganhopper.resnet import ResNetTrunk
 
 SLOPE = 0.2
 
@@ -171,7 +171,7 @@ class MorphGenerator(nn.Module):
         )
         self.pace = nn.Sequential(nn.GroupNorm(1, w5), conv(w5, w2, 1), act(), conv(w2, 1, 1))
 
-    def aim(self, image: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """The destination and the N×1×1×1 pace. Neither is yet clamped to its range."""
         levels, x = [self.detail(image)], image
         for stage in self.down:
@@ -200,7 +200,7 @@ class MorphGenerator(nn.Module):
         return ramp(image.size(2))[:, None] * ramp(image.size(3))
 
     def forward(self, image: Tensor) -> Tensor:
-        destination, pace = self.aim(image)
+        destination, pace = self.predict(image)
         return image + pace.clamp(0, 1) * (destination.clamp(-1, 1) - image)
 
 
@@ -227,7 +227,7 @@ class PatchDiscriminator(nn.Sequential):
                 _randomise(conv.weight, 0.02)
 
 
-class HybridProbe(OnResNet):
+class HybridProbe(ResNetTrunk):
     """A hybrid discriminator that knows what things look like: only its heads are trained."""
 
     def __init__(self, spec: ProbeSpec, targets: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ class BasicBlock(nn.Module):
         return F.relu(self.second(F.relu(self.first(x))) + self.shortcut(x))
 
 
-class OnResNet(nn.Module):
+class ResNetTrunk(nn.Module):
     """A network whose `features` are those of ResNet-18 at a sixteenth of the image's size."""
 
     def __init__(self, w0: int, w1: int, w2: int) -> None:

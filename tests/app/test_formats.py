@@ -77,6 +77,11 @@ def test_when_auto_stops(readings, hops):
     assert next(n for n in range(1, 9) if task.is_over(readings[:n])) == hops
 
 
+def test_a_patient_chain_that_has_not_changed_gets_all_its_hops():
+    task = Hops(model="", digest="", size=(32, 32), target=1, hops=8, auto=True, patient=True)
+    assert next(n for n in range(1, 9) if task.is_over([0.02] * n)) == 8
+
+
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF"])
 @given(st.integers(1, 8), st.integers(0, 99), st.integers(0, 99), st.integers(9, 200), st.data())
 def test_a_crop_is_of_the_upright_photo(format, orientation, x, y, width, data):

@@ -112,6 +112,17 @@ def test_a_replayed_job_frames_its_subject_as_the_request_did(http, query):
     assert len(http.get(job).json()["subjects"]) == 1
 
 
+def test_a_half_transparent_face_is_not_bleached(http):
+    (photo := scene((300, 200, 0.7)).convert("RGBA")).putalpha(170)
+    before, (after,) = (
+        np.asarray(photo),
+        frames(translate(http, saved(photo), output="full", hops=1)),
+    )
+    face = np.s_[250:380, 400:540]
+    assert (after[face] != before[face]).any(2).mean() > 0.5
+    assert after[face].mean() == pytest.approx(before[face].mean(), abs=8)
+
+
 def test_a_repeated_request_gets_the_first_ones_job(http, cat):
     posts = (http.post("/translate", content=cat, headers={"idempotency-key": "cat"}) for _ in "12")
     first, second = (json.loads(response.text.splitlines()[0]) for response in posts)

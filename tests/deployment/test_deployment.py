@@ -264,7 +264,7 @@ def test_both_workers_work_and_both_apis_count_all_of_it(deployment, connection,
     queue, workers, sent = store.open_queue(connection), set(), 0
     while len(workers) < 2 or sent < 6:
         assert sent < 100, "one worker took every job"
-        start, *_ = translate(deployment.apis[sent % 2].http, cat, model="cat2dog", hops=3)
+        start, *_ = translate(deployment.apis[sent % 2].http, cat, hops=3, crop="none")
         workers.add(queue.fetch_job(start["job"]).worker_name)
         sent += 1
 

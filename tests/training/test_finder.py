@@ -98,6 +98,9 @@ def test_a_wrong_folder_is_refused_before_training(command, capsys, tmp_path):
     assert main([*command, "--out", str(tmp_path)]) == 1
     assert main(["crop", str(toys.CAT), "--model=horse2zebra", f"--out={tmp_path}/out"]) == 1
     assert capsys.readouterr().err.count("mixmatch model") == 1
+    weights.save(tmp_path, (model := toys.with_finder(toys.hopper())).card, model)
+    assert main([*command, "--out", str(tmp_path)]) == 1
+    assert "already has a finder" in capsys.readouterr().err
     assert not (tmp_path / "finder").exists()
 
 

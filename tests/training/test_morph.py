@@ -83,14 +83,21 @@ def test_a_resumed_run_ends_on_the_same_weights(train, tmp_path):
     assert len({folders.read_card(tmp_path / name).digest for name in ("cut", "whole")}) == 1
 
 
-def test_fine_tuning_picks_the_preset_and_keeps_the_finder(train, halves, tmp_path):
+def test_fine_tuning_picks_the_preset_and_keeps_the_finder_of_the_same_domains(
+    train, halves, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(folders, "SHIPPED", tmp_path)
     start = toys.with_finder(weights.load(halves[0]))
     weights.save(tmp_path / "start", start.card, start)
-    assert train(tmp_path / "tuned", "--from", tmp_path / "start", "--steps=1") == 0
-    tuned = weights.load(tmp_path / "tuned")
-    assert (tuned.card.finder, tuned.card.targets) == (start.card.finder, (0, 1))
-    for name in ("finder.head.0.weight", "generators.1.detail.weight"):
-        assert tuned.get_parameter(name).allclose(start.get_parameter(name), atol=0.01)
+    assert train(tmp_path / "other", "--from=start", "--steps=1", "--names", "day", "night") == 0
+    assert not folders.read_card(tmp_path / "other").finder
+    for steps in (1, 2):
+        assert train(tmp_path / "tuned", "--from=start", f"--steps={steps}") == 0
+        tuned = weights.load(tmp_path / "tuned")
+        assert (tuned.card.finder, tuned.card.targets) == (start.card.finder, (1,))
+        for name in ("finder.head.0.weight", "generators.1.detail.weight"):
+            assert tuned.get_parameter(name).allclose(start.get_parameter(name), atol=0.01)
+        weights.save(tmp_path / "start", (upgraded := toys.hopper()).card, upgraded)
 
 
 def test_the_wanted_paces_make_even_steps():

@@ -1,5 +1,6 @@
 """An accepted request ends in its whole result or one clear error, whatever dies."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -11,7 +12,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
+from hopmix.worker.protocol import Hops, Search
 from hopmix.worker.queue import store
+from hopmix.worker.queue.store import ApiStore, Limits, Sender, Submission
 from tests.support import faulty, toys
 from tests.support.cluster import cluster
 from tests.support.serving import frames, metric, names, saved, sse, submit, translate, wait_for
@@ -185,6 +188,23 @@ def test_frames_that_redis_lost_end_in_an_error_and_not_a_gap(parts):
         parts.redis.delete(f"hopmix:frames:{job}")
         *sent, last = events
     assert (names(sent), last["status"]) == (REST[: len(sent)], 503)
+
+
+def test_a_search_goes_ahead_of_queued_chains(parts):
+    async def enqueue():
+        store, about = ApiStore(parts.variables["HOPMIX_REDIS_URL"]), {"model": "", "digest": ""}
+        chain, search = Hops(**about, size=(1, 1), target=1, hops=1), Search(**about, size=(1, 1))
+        for id, task in {"a": chain, "b": chain, "c": search}.items():
+            job = Submission(
+                id=id, task=task, inputs={}, spec="", upload_bytes=0, frame_bytes=1, retry=None,
+                sender=Sender(request="", route="", waiting=True),
+            )  # fmt: skip
+            await store.submit(job, b"", Limits(9, 9, 9, 1 << 20))
+        await store.close()
+
+    parts.start_redis()
+    asyncio.run(enqueue())
+    assert parts.redis.lrange("rq:queue:hopmix", 0, -1) == [b"c", b"a", b"b"]
 
 
 def test_limits_and_deadlines(parts):

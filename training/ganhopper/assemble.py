@@ -1,30 +1,50 @@
 """Putting one GANHopper model together from parts that were trained apart."""
 
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from hopmix.models import folders, weights
-from hopmix.models.card import Provenance
+from hopmix.models.card import AnyCard, FinderSpec, HopperCard, Provenance
 from hopmix.models.errors import InputError
+from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper, HybridProbe
+from hopmix.training.run.fine_tune import Start
 
 
-def attach_finder(model_folder: Path, start: Hopper | None = None) -> None:
-    """Give a model the finder that was trained in its folder, or else that of its `start`."""
-    run = model_folder / folders.FINDER_RUN
-    if not (model_folder / folders.CARD_FILE).exists():
-        return
-    if (run / folders.CARD_FILE).exists():
-        spec, finder = weights.load_finder(run)
-    elif start and start.card.finder and start.finder:
-        spec, finder = start.card.finder, start.finder
-    else:
-        return
-    model = load_hopper(model_folder)
-    model.finder = finder
-    # An import's weights are in fp32, and must not lose digits by being saved again.
-    half = all(weight.half().float().equal(weight) for weight in model.parameters())
-    weights.save(model_folder, model.card.model_copy(update={"finder": spec}), model, half)
-    print(f"{model_folder} has its finder")
+def with_finder(
+    out: Path, start: Start[Any] | None, card: AnyCard, network: nn.Module
+) -> tuple[AnyCard, nn.Module]:
+    """A model that is about to be saved in `out`, with the finder that belongs to it, if any.
+
+    That is one that was trained in `out`, or else that of a `start` model with the same domains.
+    """
+    if not isinstance(card, HopperCard):
+        return card, network
+    spec: FinderSpec | None = None
+    finder: Finder | None = None
+    if (out / folders.FINDER_RUN / folders.CARD_FILE).exists():
+        spec, finder = weights.load_finder(out / folders.FINDER_RUN)
+    elif start and (start.model or (out / folders.CARD_FILE).exists()):
+        # A start model that an upgrade has replaced left its finder in the run's last model.
+        donor = start.model or load_hopper(out)
+        if set(donor.card.domains) == set(card.domains):
+            spec, finder = donor.card.finder, donor.finder
+    if not finder:
+        return card, network
+    parts = nn.ModuleDict(dict(network.named_children()) | {"finder": finder})
+    return card.model_copy(update={"finder": spec}), parts
+
+
+def attach_finder(out: Path) -> None:
+    """Copy the finder that was trained in a model's folder into the model, if there is one yet."""
+    if (out / folders.CARD_FILE).exists():
+        model = load_hopper(out)
+        # An import's weights are in fp32, and must not lose digits by being saved again.
+        half = all(weight.half().float().equal(weight) for weight in model.parameters())
+        weights.save(out, *with_finder(out, None, model.card, model), half)
+        print(f"{out} has its finder")
 
 
 def load_hopper(path: Path) -> Hopper:
@@ -61,6 +81,7 @@ def join(forth: Hopper, back: Hopper, command: str) -> Hopper:
     ours, theirs = (model.get_parameter("hybrid.stem.0.weight") for model in (forth, back))
     if not ours.allclose(theirs, 1e-2, 1e-3):
         raise InputError("the two models differ in backbone: train them alike")
-    forth.card = a.model_copy(update=changes)
+    forth.card = a.model_copy(update=changes | {"finder": a.finder or b.finder})
+    forth.finder = forth.finder or back.finder
     forth.generators[0], forth.hybrid.heads[0] = back.generators[1], back.hybrid.heads[1]
     return forth

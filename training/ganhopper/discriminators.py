@@ -16,7 +16,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from hopmix.models.card import PatchSpec
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.networks import SLOPE, PatchDiscriminator
-from hopmix.models.ganhopper.resnet import OnResNet
+from hopmix.models.ganhopper.resnet import ResNetTrunk
 from hopmix.training.backbones import imagenet_input, load_pretrained
 
 Views = list[Tensor]
@@ -55,7 +55,7 @@ class Backbone(nn.Module):
         return views
 
     @torch.no_grad()
-    def copy_into(self, network: OnResNet) -> None:
+    def copy_into(self, network: ResNetTrunk) -> None:
         """Start `network` from this ResNet, with ImageNet's normalisation in its first layer."""
         assert self.resnet
         blocks = [block for stage in self.resnet.encoder.stages for block in stage.layers]

@@ -74,7 +74,7 @@ def evaluate_hops(
         shown.append([frame[:GRID_ROWS] for frame in [*chain[: card.hops + 1], chain[-1]]])
         readings, chances = [], []
         for hop in [*range(card.hops + 1), 2 * card.hops]:
-            frames = _chain(model, inputs, target, hop)[-1] if hop == card.hops else chain[hop]
+            frames = _last_frames(model, inputs, target) if hop == card.hops else chain[hop]
             features, moved = describe(frames) if hop else (real[source][:SAMPLE], patches[source])
             verdict, count = judge(frames, target, features), len(frames)
             similarity = F.cosine_similarity(moved[:SAMPLE], patches[source], 2)
@@ -93,7 +93,7 @@ def evaluate_hops(
             agreement = metrics.rank_correlation(torch.cat(readings), torch.cat(chances))
             by_direction[to] = {"hybridness follows the judge": agreement}
         for name, moves in {} if card.finder else FRAMINGS.items():  # a finder does the framing
-            last = _chain(model, _reframed(sample, *moves), target, card.hops)[-1]
+            last = _last_frames(model, _reframed(sample, *moves), target)
             by_framing[f"{to}, {name}"] = _arrival(judge(last, target))
     return Report(by_hop | by_framing | by_direction, hop_grid(shown))
 
@@ -111,6 +111,10 @@ def _chain(model: Hopper, images: Tensor, target: int, hops: int) -> list[Tensor
     with mixed_precision(images.device):
         chains = [model.chain(batch, target, hops) for batch in images.split(BATCH)]
     return [from_bytes(to_bytes(torch.cat(frames))) for frames in zip(*chains, strict=True)]
+
+
+def _last_frames(model: Hopper, images: Tensor, target: int) -> Tensor:
+    return torch.cat([_chain(model, b, target, model.card.hops)[-1] for b in images.split(BATCH)])
 
 
 def _reframed(images: Tensor, scale: float, degrees: float, shift: float) -> Tensor:

@@ -67,7 +67,7 @@ class Describer:
         """N×C for the whole image, and N×P×C for its patches."""
         batches = _batches(images, self.network, self.name)
         tokens = torch.cat([self.network(batch).last_hidden_state for batch in batches]).float()
-        return tokens[:, 0], tokens[:, 1:]
+        return tokens[:, 0].clone(), tokens[:, 1:]
 
 
 class Probe:

@@ -114,7 +114,7 @@ class Replay:
         return [kept[slots] for kept in self.columns]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"added": self.added, "columns": self.columns}
+        return {"added": self.added, "columns": [column.cpu() for column in self.columns]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added = state["added"]

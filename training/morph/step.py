@@ -128,7 +128,7 @@ class Direction:
         """Returns the losses, the hop's frames and the features of its destinations."""
         self.critic.requires_grad_(False)
         with mixed_precision(self.device):
-            drawn, pace = self.generator.aim(inputs)
+            drawn, pace = self.generator.predict(inputs)
             destinations = drawn.clamp(-1, 1)
             fake = self.backbones(destinations)
             scores = self.critic(fake.maps)
@@ -138,7 +138,7 @@ class Direction:
             "distribution": losses.distribution_loss(
                 fake.embeddings, self.survey.targets, *self.recent.rows()
             ),
-            "hybrid": losses.arrival_loss(self.survey.way(fake.embeddings)),
+            "hybrid": losses.arrival_loss(self.survey.progress(fake.embeddings)),
             "colour": losses.block_colour_loss(originals, drawn) + overflow,
             "hue": losses.colour_losses(originals, drawn)["hue"],
             "surround": losses.surround_loss(originals, drawn),

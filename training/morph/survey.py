@@ -55,14 +55,14 @@ class Survey:
         self.nearest = [*nearest, *range(MOST_TARGETS, len(targets))]
         self.source, self.taken = embeddings.mean(0), True
 
-    def way(self, embeddings: Tensor) -> Tensor:
+    def progress(self, embeddings: Tensor) -> Tensor:
         """How far each lies along the line from the mean source, 0, to the mean target, 1."""
         axis = self.targets.mean(0) - self.source
         return (embeddings - self.source) @ axis / (axis @ axis).clamp_min(1e-12)
 
     def arrival(self, embeddings: Tensor) -> Tensor:
         """From 0 for a picture that is still of the source domain to 1 for one of the target."""
-        return ((self.way(embeddings) - UNCHANGED) / (ARRIVED - UNCHANGED)).clamp(0, 1)
+        return ((self.progress(embeddings) - UNCHANGED) / (ARRIVED - UNCHANGED)).clamp(0, 1)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("nearest", "targets", "source")}

@@ -71,9 +71,9 @@ def save(out: Path, trainer: Trainer, position: Position) -> None:
             torch.save(state, file)
 
 
-def _load(out: Path) -> dict[str, Any]:
+def _load(out: Path, lazily: bool = False) -> dict[str, Any]:
     try:
-        state = torch.load(out / FILE, map_location="cpu", weights_only=True)
+        state = torch.load(out / FILE, map_location="cpu", weights_only=True, mmap=lazily)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise InputError(f"{out / FILE} is damaged: {START_AGAIN}") from error
     if not isinstance(state, dict) or state.get("version") != VERSION:
@@ -103,7 +103,7 @@ class Stored:
 def stored_in(out: Path) -> Stored | None:
     if not (out / FILE).exists():
         return None
-    state, terms = _load(out), ""
+    state, terms = _load(out, lazily=True), ""
     with suppress(InputError):  # there is no model before the first review
         terms = read_any_card(out).training.terms
     position = Position(**state["position"])
@@ -111,7 +111,7 @@ def stored_in(out: Path) -> Stored | None:
 
 
 def position_in(out: Path) -> Position | None:
-    return Position(**_load(out)["position"]) if (out / FILE).exists() else None
+    return Position(**_load(out, lazily=True)["position"]) if (out / FILE).exists() else None
 
 
 def restore(out: Path, trainer: Trainer) -> None:

@@ -43,7 +43,7 @@ def inherited_settings(card: Card) -> dict[str, Any]:
     settings = card.model_dump(include=keys, exclude_none=True)
     settings |= {"names": card.domains}
     if card.generator.type == "morph":
-        return settings
+        return settings | {"reversible": card.reversible}
     settings |= {"native": card.native}
     return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
 

@@ -1,4 +1,4 @@
-"""The loop that both trainers share: the budget, reviews, checkpoints and the model to keep."""
+"""The loop that all trainers share: the budget, reviews, checkpoints and the model to keep."""
 
 import fcntl
 import math
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
 from hopmix.models import folders, weights
-from hopmix.models.card import Provenance
+from hopmix.models.card import AnyCard, Provenance
 from hopmix.models.errors import InputError
 from hopmix.training.run import checkpoint, distributed
 from hopmix.training.run.checkpoint import START_AGAIN, Position
@@ -39,6 +40,8 @@ class Run:
     preset: str | None = None
     start: str | None = None
     """The digest of the model to fine-tune."""
+    complete: Callable[[AnyCard, nn.Module], tuple[AnyCard, nn.Module]] = lambda *model: model
+    """Adds to each model that is kept the parts that this run does not train."""
     provenance: Provenance = field(default_factory=Provenance)
 
 
@@ -139,7 +142,7 @@ def _review(trainer: Trainer, run: Run, position: Position, progress_log: Progre
         tqdm.write(f"At step {position.steps}, {review.warning}")
     if run.keep == "last" or position.merit is None or review.merit >= position.merit:
         position.merit = review.merit if math.isfinite(review.merit) else -math.inf
-        card, network = trainer.export()
+        card, network = run.complete(*trainer.export())
         spent = run.provenance.model_copy(
             update={"run": position.run, "steps": position.steps, "minutes": minutes}
         )

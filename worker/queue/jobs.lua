@@ -42,7 +42,7 @@ local function finish(id, outcome, about)
   if ended or not keep then return end
   if call('XLEN', key('frames', id)) == 0 then -- there is nothing to replay
     call('UNLINK', key('upload', id))
-    size = RECORD_BYTES + #field(id, 'spec')
+    size = RECORD_BYTES + #field(id, 'ticket')
   end
   -- These errors ask for another try, which must not be answered with them again.
   if retry and outcome ~= 'done' and about.status ~= 500 then
@@ -123,6 +123,7 @@ local ops = {}
 
 -- The verdict on a request whose Idempotency-Key has a job already, and that job.
 function ops.retried(retry, fingerprint)
+  sweep()
   local earlier = call('GET', retry)
   local known = earlier and field(earlier, 'fingerprint')
   return known and {known == fingerprint and 'again' or 'reused', earlier}
@@ -131,9 +132,9 @@ end
 -- What `admit` would say, with the id of the job that would answer.
 function ops.consider(id, terms, spec)
   local t = cjson.decode(terms)
-  sweep()
   local repeated = t.retry and ops.retried(t.retry, t.fingerprint)
   if repeated then return repeated end
+  sweep()
   local cost = RECORD_BYTES + #spec + t.kept + t.bytes
   if cost > t.max_bytes then return {'huge', ''} end
   if call('ZCARD', OPEN) >= t.max_jobs then return {'queue', ''} end
@@ -152,7 +153,7 @@ function ops.admit(id, terms, spec, ...)
     return verdict
   end
   local record, life, size = key('job', id), t.limit + t.keep, RECORD_BYTES + #spec + t.kept
-  call('HSET', record, 'spec', spec, 'size', size, 'began', now, 'limit', t.limit,
+  call('HSET', record, 'ticket', spec, 'size', size, 'began', now, 'limit', t.limit,
     'keep', t.keep, 'model', t.model, 'sender', t.sender)
   call('PEXPIRE', record, life)
   call('PEXPIRE', key('input', id), t.limit) -- so that it goes at the deadline, and not before
@@ -164,7 +165,7 @@ function ops.admit(id, terms, spec, ...)
   charge(id, size + t.bytes, life)
   call('HSET', 'rq:job:' .. id, ...)
   call('PEXPIRE', 'rq:job:' .. id, t.limit + TOMBSTONE)
-  call('RPUSH', QUEUE, id)
+  call(t.urgent and 'LPUSH' or 'RPUSH', QUEUE, id)
   call('SADD', QUEUES, QUEUE)
   keep_alive(OPEN, QUEUE, QUEUES)
   return verdict
@@ -272,7 +273,7 @@ function ops.look(id)
   elseif not ended and status ~= 'queued' and status ~= 'started' then
     ops.fail(id, 500, 'the job was lost, or its worker died on every try: see the log')
   end
-  local outcome, spec = field(id, 'outcome', 'spec')
+  local outcome, spec = field(id, 'outcome', 'ticket')
   local frames = key('frames', id)
   local ending = call('XRANGE', frames, END, END)[1]
   local made = call('XLEN', frames) - (ending and 1 or 0)
@@ -282,7 +283,7 @@ end
 
 -- A job that has not ended stays for a while without its pixels, so that its readers learn why.
 function ops.cancel(id)
-  local spec, ended = field(id, 'spec', 'outcome')
+  local spec, ended = field(id, 'ticket', 'outcome')
   if not spec then return 0 end
   if ended and ended ~= 'cancelled' then
     drop(id)

@@ -1,6 +1,6 @@
 """Every Redis key that hopmix adds to RQ's. All expire, and jobs.lua makes each change to a job.
 
-hopmix:job:ID        a job's terms, how to show its frames, and its outcome
+hopmix:job:ID        a job's terms, its output spec (`ticket`), and its outcome
 hopmix:input:ID      its pixels. A worker goes on only while they exist, which is until the deadline
 hopmix:upload:ID     the caller's file, if a replay needs it
 hopmix:frames:ID     a stream. An entry's id is its hop, so a retry cannot add one twice
@@ -236,11 +236,8 @@ class ApiStore:
 
     async def retried(self, key: str, request: str) -> tuple[Verdict, str]:
         """What `submit` would say of these digests alone. For a new key, the job's id is empty."""
-        verdict, found = await self.wire.run("retried", _RETRY.format(key), request) or (
-            b"new",
-            b"",
-        )
-        return verdict.decode(), found.decode()
+        known = await self.wire.run("retried", _RETRY.format(key), request)
+        return (known[0].decode(), known[1].decode()) if known else ("new", "")
 
     async def submit(self, job: Submission, upload: bytes, limits: Limits) -> tuple[Verdict, str]:
         """Accept and enqueue the job in one step, and give the id of the job that answers it."""
@@ -330,6 +327,8 @@ def _terms(job: Submission, limits: Limits) -> bytes:
         "kept": job.upload_bytes,
         "bytes": job.input_bytes + job.task.hops * job.frame_bytes,
         "model": job.task.model,
+        # Its caller has had no answer yet, and will queue again for the chain.
+        "urgent": job.task.kind == "search",
         "sender": job.sender.model_dump_json(),
     }
     if job.retry:

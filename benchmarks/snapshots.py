@@ -69,10 +69,10 @@ def overlap(a, b):
     return shared / ((sides**2).sum() - shared)
 
 
-def far_away(photo, face, background):
-    """The photo shrunk into a larger scene, so that its square is a tenth of the short side."""
+def far_away(photo, face, background, distances):
+    """The photo shrunk into a larger scene, whose short side is ten times so many eye distances."""
     scene = ImageOps.fit(Image.open(background).convert("RGB"), (1600, 1200))
-    size = tuple(max(1, round(side * 120 / (4 * face.distance))) for side in photo.size)
+    size = tuple(max(1, round(side * 120 / (distances * face.distance))) for side in photo.size)
     face = face.resized(photo.size, size)
     at = round(700 - face.middle.real), round(500 - face.middle.imag)
     scene.paste(photo.resize(size, Image.Resampling.LANCZOS), at)
@@ -104,7 +104,9 @@ def finder_rows(http, photos, faces, empty, most):
     scenes = [path for folder in empty for path in list_files(folder)]
     if scenes:
         behind = random.Random(0).choices(scenes, k=len(some))
-        rows["far away"] = row(far_away(*c, b) for c, b in zip(some, behind, strict=True))
+        for name, distances in (("head", 2.5), ("square", 4)):
+            shrunk = (far_away(*c, b, distances) for c, b in zip(some, behind, strict=True))
+            rows[f"the {name} a tenth of the short side"] = row(shrunk)
     for folder in empty:
         refused = [not found(http, path.read_bytes()) for path in list_files(folder)]
         rows[str(folder)] = {"photos": len(refused), "refused": np.mean(refused)}

@@ -18,16 +18,22 @@ DISTANCES = 5.5, 46
 """The range, in pixels, of the distance between a subject's points that the network learns."""
 
 
-def random_crop(example: Example, mirror: bool, tilt: float) -> tuple[Image.Image, list[Subject]]:
-    """A square that is turned and scaled at random, and the subjects in its coordinates."""
+def random_crop(
+    example: Example, mirror: bool, tilt: float, backdrop: Example | None = None
+) -> tuple[Image.Image, list[Subject]]:
+    """A square that is turned and scaled at random, and the subjects in its coordinates.
+
+    Around the photo it shows `backdrop`, or a small subject would always lie on plain grey.
+    """
     photo, subjects = Image.fromarray(example.pixels.read()), example.subjects
     if mirror and random.random() < 0.5:
         photo, width = ImageOps.mirror(photo), photo.width
         swapped = (Subject(s.second, s.first) for s in subjects)
         subjects = [s.moved(lambda point: width - point.conjugate()) for s in swapped]
     if subjects and random.random() < 0.8:
-        subject = random.choice(subjects)
-        scale = subject.distance / math.exp(uniform(*map(math.log, DISTANCES)))
+        subject, (least, most) = random.choice(subjects), map(math.log, DISTANCES)
+        # Mostly small, which is the hard end.
+        scale = subject.distance / math.exp(random.triangular(least, most, least))
         centre = subject.middle + scale * 0.36 * CROP * complex(uniform(-1, 1), uniform(-1, 1))
         if random.random() < 0.15:
             photo, corner = _close_up(photo, subject)
@@ -40,7 +46,11 @@ def random_crop(example: Example, mirror: bool, tilt: float) -> tuple[Image.Imag
     step = cmath.rect(scale, math.radians(degrees))
     origin = centre - step * CROP * (0.5 + 0.5j)
     shrink = max(1, int(scale + 0.4))  # or the warp would skip pixels
-    crop = warp(photo.reduce(shrink), origin / shrink, step / shrink, (CROP, CROP), fill="grey")
+    photo, place = photo.reduce(shrink), (origin / shrink, step / shrink, (CROP, CROP))
+    crop = warp(photo, *place, fill="grey")
+    if backdrop:
+        behind = ImageOps.fit(Image.fromarray(backdrop.pixels.read()), crop.size)
+        crop = Image.composite(crop, behind, warp(Image.new("L", photo.size, 255), *place, "black"))
     return crop, [s.moved(lambda point: (point - origin) / step) for s in subjects]
 
 

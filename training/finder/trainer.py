@@ -105,9 +105,7 @@ class FinderTrainer:
         examples = random.choices(self.labelled, k=recipe.batch)
         for index in range(recipe.batch // 4 if self.empty else 0):
             examples[index] = random.choice(self.empty)
-        crops, subjects = zip(
-            *(random_crop(each, recipe.mirror, recipe.tilt) for each in examples), strict=True
-        )
+        crops, subjects = zip(*map(self._view, examples), strict=True)
         images = recoloured(from_bytes(torch.from_numpy(np.stack(crops))).to(self.device))
         with mixed_precision(self.device):
             cells = self.network.cells(images)
@@ -117,6 +115,10 @@ class FinderTrainer:
         descend(terms.values(), self.network, *self.optimizers)
         self.average.update(self.network)
         return terms
+
+    def _view(self, example: Example) -> tuple[Image.Image, list[Subject]]:
+        backdrop = random.choice(self.empty) if self.empty and random.random() < 0.75 else None
+        return random_crop(example, self.recipe.mirror, self.recipe.tilt, backdrop)
 
     @torch.no_grad()
     def review(self) -> Review:

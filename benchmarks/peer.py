@@ -32,7 +32,7 @@ from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.mixmatch.networks import translate
 from hopmix.models.mixmatch.signals import to_answer
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.protocol import Frame
+from hopmix.worker.protocol import RawFrame
 
 HOPS = 4
 
@@ -119,7 +119,7 @@ class Prediction(litserve.LitAPI):
         maps, tangents = (torch.tensor(each, device=self.device) for each in sent)
         with torch.inference_mode():
             signal = translate(self.model, "depth", "seg", maps, tangents)
-        values = order.values(Frame(1, to_answer(signal, order.spec.target)[0].cpu().numpy()))
+        values = order.values(RawFrame(1, to_answer(signal, order.spec.target)[0].cpu().numpy()))
         return {"image": png(formats.map_image(values, order.spec.target))}
 
 

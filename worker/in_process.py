@@ -6,10 +6,10 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.protocol import Failure, Frame
+from hopmix.worker.protocol import Failure, RawFrame
 from hopmix.worker.scheduler import Chain, Landing, Scheduler
 
-Deliver = Callable[[Frame | Failure], bool]
+Deliver = Callable[[RawFrame | Failure], bool]
 """Takes each result, in the worker's thread, and says whether its chain is still wanted."""
 
 

@@ -76,7 +76,7 @@ class Search(Schema):
         return self.digest, self.model, self.kind, self.shape
 
 
-class Prediction(Schema):
+class PredictionTask(Schema):
     """One pass from a mix and match model's `source` to its `target`."""
 
     kind: Literal["prediction"] = "prediction"
@@ -98,12 +98,12 @@ class Prediction(Schema):
         return self.digest, self.model, self.source, self.target, self.alpha is None, self.shape
 
 
-Task = Annotated[Hops | Search | Prediction, Field(discriminator="kind")]
+Task = Annotated[Hops | Search | PredictionTask, Field(discriminator="kind")]
 TASK: TypeAdapter[Task] = TypeAdapter(Task)
 
 
 @dataclass(frozen=True)
-class Frame:
+class RawFrame:
     hop: int
     values: Map
     """H×W×C at the task's size."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from hopmix.models.files.photos import Size
-from hopmix.worker.protocol import Failure, Frame, Inputs, Task, pixels
+from hopmix.worker.protocol import Failure, Inputs, RawFrame, Task, pixels
 
 MAX_CHAINS = 256
 """As many as a queue holds by default, so that a short chain waits for no long one to end."""
@@ -33,7 +33,7 @@ class Chain:
     """The hybridness of each frame."""
 
 
-Results = list[Frame | Failure]
+Results = list[RawFrame | Failure]
 Pending = Callable[[], Results]
 """Waits for a pass that has begun, and gives a result for each of its chains."""
 Landing = Callable[[], None]

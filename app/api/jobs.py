@@ -15,7 +15,7 @@ from hopmix.app.tasks.search import PreparedSearch
 from hopmix.app.tasks.translate import ChainOutputSpec, PreparedChain
 from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card
-from hopmix.worker.protocol import Done, Failure, Frame
+from hopmix.worker.protocol import Done, Failure, RawFrame
 from hopmix.worker.queue.store import ApiStore, JobStatus, Limits, Sender, Submission, Verdict
 
 PreparedJob = PreparedChain | PreparedPrediction
@@ -120,7 +120,7 @@ class Jobs:
 
     async def follow(
         self, job: str, prepared: PreparedJob | PreparedSearch, after: int = 0
-    ) -> AsyncIterator[Frame | Done | None]:
+    ) -> AsyncIterator[RawFrame | Done | None]:
         """The frames after that hop and then Done, with None for each second of waiting.
 
         It raises the Failure that means they will never come.

@@ -21,7 +21,7 @@ from hopmix.app.tasks.translate import PreparedChain
 from hopmix.models.card import MAX_HOPS
 from hopmix.models.errors import InputError
 from hopmix.worker import metrics
-from hopmix.worker.protocol import Done, Failure, Frame
+from hopmix.worker.protocol import Done, Failure, RawFrame
 from hopmix.worker.queue.store import JobStatus
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Answer:
         media_type = formats.CHAIN_MEDIA_TYPES["sse" if sse else "ndjson"]
         return self.context.stream(self._events(sse), self._headers() | STREAM_HEADERS, media_type)
 
-    async def frame(self, frame: Frame) -> Response:
+    async def frame(self, frame: RawFrame) -> Response:
         body = await self._made(partial(self.job.prepared.body, frame))
         return streaming.response(
             body, self.job.prepared.spec.media_type, self._headers([frame.hybridness])
@@ -87,7 +87,7 @@ class Answer:
             async for result in self.context.jobs.follow(
                 self.job.id, self.job.prepared, self.after or 0
             ):
-                if isinstance(result, Frame):
+                if isinstance(result, RawFrame):
                     body = await self._made(partial(self.job.prepared.body, result))
                     self._time(result)
                     head, tail = formats.frame_event(sse, result, spec.media_type)
@@ -110,7 +110,7 @@ class Answer:
         """Once the job has ended, so that a failure gets its own status."""
         readings, prepared = [], self.job.prepared
         async for result in self.context.jobs.follow(self.job.id, self.job.prepared):
-            if isinstance(result, Frame):
+            if isinstance(result, RawFrame):
                 readings.append((last := result).hybridness)
                 self._time(result)
             elif result:
@@ -130,9 +130,9 @@ class Answer:
         self._ended(done)
         return streaming.response(body, media_type, headers)
 
-    async def _frames(self) -> AsyncIterator[Frame]:
+    async def _frames(self) -> AsyncIterator[RawFrame]:
         async for result in self.context.jobs.follow(self.job.id, self.job.prepared):
-            if isinstance(result, Frame):
+            if isinstance(result, RawFrame):
                 yield result
 
     async def _zipped(self, prepared: PreparedChain, done: Done) -> AsyncIterator[bytes]:
@@ -166,7 +166,7 @@ class Answer:
         self.context.trace.observe(metrics.ENCODE, time.monotonic() - began)
         return body
 
-    def _time(self, frame: Frame) -> None:
+    def _time(self, frame: RawFrame) -> None:
         if self.stopwatch:
             self.stopwatch.frame(frame.hop, time.monotonic())
 

@@ -18,7 +18,7 @@ from hopmix.app.tasks.translate import ChainOptions, ChainRequest
 from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest
 from hopmix.models.card import MAX_HOPS, HopperCard, MixMatchCard
 from hopmix.models.files.open import PHOTO_NAMES
-from hopmix.worker.protocol import Failure, Frame
+from hopmix.worker.protocol import Failure, RawFrame
 
 router = APIRouter(responses=PROBLEMS)
 
@@ -122,7 +122,7 @@ async def frame(
     """One frame that has been made. A zero-pair answer is frame 1."""
     found = await _reopened(context, job)
     results = await context.jobs.store.read(job, hop - 1, 1, None)
-    if not results or not isinstance(results[0], Frame):
+    if not results or not isinstance(results[0], RawFrame):
         raise Failure(404, f"the job has no frame {hop}: its status says how many it has made")
     return await Answer(context, found).frame(results[0])
 

@@ -23,7 +23,7 @@ from hopmix.app.tasks.translate import ChainRequest, PreparedChain
 from hopmix.app.tasks.zero_pair import PredictionRequest, PreparedPrediction
 from hopmix.models.errors import InputError, TooManyPixels
 from hopmix.worker import metrics
-from hopmix.worker.protocol import Failure, Frame
+from hopmix.worker.protocol import Failure, RawFrame
 from hopmix.worker.queue.store import Sender
 
 MAX_KEY = 255
@@ -100,7 +100,7 @@ async def _searched(context: Context, search: PreparedSearch) -> Choice:
     job, jobs = new_id(), context.jobs
     try:
         await jobs.submit(job, search, Sender(request=context.trace.id, route="find", waiting=True))
-        (answer,) = [each async for each in jobs.follow(job, search) if isinstance(each, Frame)]
+        (answer,) = [each async for each in jobs.follow(job, search) if isinstance(each, RawFrame)]
     finally:
         await _release(context, job)
     return search.choose(answer)

@@ -17,8 +17,7 @@ from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest, Pre
 from hopmix.models import folders
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
-from hopmix.worker import protocol
-from hopmix.worker.protocol import CardT, Failure, pick_card
+from hopmix.worker.protocol import CardT, Failure, RawFrame, pick_card
 from hopmix.worker.scheduler import Chain, Step
 
 if TYPE_CHECKING:
@@ -101,8 +100,8 @@ class Local:
 
     async def _run(
         self, prepared: PreparedChain | PreparedSearch | PreparedPrediction, step: Step
-    ) -> AsyncGenerator[protocol.Frame]:
-        def deliver(result: protocol.Frame | Failure) -> bool:
+    ) -> AsyncGenerator[RawFrame]:
+        def deliver(result: RawFrame | Failure) -> bool:
             with suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(results.put_nowait, result)
             return wanted
@@ -110,7 +109,7 @@ class Local:
         if not self.worker:
             raise Failure(503, "the client has been closed")
         loop, wanted = asyncio.get_running_loop(), True
-        results: asyncio.Queue[protocol.Frame | Failure] = asyncio.Queue()
+        results: asyncio.Queue[RawFrame | Failure] = asyncio.Queue()
         self.worker.submit(Chain("", prepared.spec.task, prepared.inputs, step), deliver)
         try:
             while wanted:

@@ -16,7 +16,7 @@ from hopmix.models.files.photos import Encoding, encode
 from hopmix.models.files.preview import picture, with_legend
 from hopmix.models.files.resize import Map
 from hopmix.models.modalities import Categorical, Metric, Modality
-from hopmix.worker.protocol import Frame
+from hopmix.worker.protocol import RawFrame
 
 MapFormat = Literal["png", "preview", "json", "npy"]
 MAP_MEDIA_TYPES: dict[MapFormat, str] = {
@@ -60,7 +60,7 @@ def event(sse: bool, name: str, fields: Mapping[str, Any]) -> bytes:
     return f"{head}event: {name}\ndata: {text}\n\n".encode()
 
 
-def frame_event(sse: bool, frame: Frame, media_type: str) -> tuple[bytes, bytes]:
+def frame_event(sse: bool, frame: RawFrame, media_type: str) -> tuple[bytes, bytes]:
     """What comes before the image's base64, and what comes after."""
     hybridness = None if frame.hybridness is None else round(frame.hybridness, 3)
     fields = {"hop": frame.hop, "hybridness": hybridness, "media_type": media_type, "image": "*"}

@@ -11,7 +11,7 @@ from hopmix.models.files.photos import Box, Photo, Size
 from hopmix.models.ganhopper import subjects
 from hopmix.models.ganhopper.framing import Square
 from hopmix.models.schema import Schema
-from hopmix.worker.protocol import Frame, Inputs, Search
+from hopmix.worker.protocol import Inputs, RawFrame, Search
 
 
 class Found(Schema):
@@ -59,7 +59,7 @@ class PreparedSearch:
     def inputs(self) -> Inputs:
         return {"image": np.asarray(self.photo.image)}
 
-    def choose(self, answer: Frame) -> Choice:
+    def choose(self, answer: RawFrame) -> Choice:
         size: Size = self.photo.original
         found = [s.resized(self.photo.image.size, size) for s in subjects.from_array(answer.values)]
         if not found:

@@ -33,7 +33,7 @@ from hopmix.models.ganhopper.framing import read_square
 from hopmix.models.ganhopper.full_size import carry_back
 from hopmix.models.ganhopper.subjects import MAX_SUBJECTS, search_size
 from hopmix.models.schema import Schema
-from hopmix.worker.protocol import Frame, Hops, Inputs, Search
+from hopmix.worker.protocol import Hops, Inputs, RawFrame, Search
 
 Format = Literal["ndjson", "sse", "zip", "gif", "strip", "last"]
 Read = Callable[..., Photo]
@@ -159,7 +159,7 @@ class PreparedChain:
         assert self.photo
         return {"image": np.asarray(self.photo.image)}
 
-    def picture(self, frame: Frame | None) -> Image.Image:
+    def picture(self, frame: RawFrame | None) -> Image.Image:
         """`frame` as the caller wants it or, for None, the input."""
         spec, photo = self.spec, self.photo
         if not photo:
@@ -181,13 +181,13 @@ class PreparedChain:
             image.putalpha(alpha)
         return image
 
-    def body(self, frame: Frame) -> bytes:
+    def body(self, frame: RawFrame) -> bytes:
         spec = self.spec
         if spec.encoding == "png" and not (spec.full or spec.transparent):
             return write_png(frame.values)
         return encode(self.picture(frame), spec.encoding)
 
-    def joined(self, frames: Sequence[Frame]) -> bytes:
+    def joined(self, frames: Sequence[RawFrame]) -> bytes:
         """The input and the frames in one file, as the strip or GIF that was asked for."""
         pictures = [self.picture(frame) for frame in (None, *frames)]
         return formats.joined(pictures, self.spec.format, self.spec.encoding)

@@ -17,7 +17,7 @@ from hopmix.models.files.resize import Map, picture_map, resize_map, same_shape,
 from hopmix.models.mixmatch.upsample import restore
 from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
 from hopmix.models.schema import Schema
-from hopmix.worker.protocol import Failure, Frame, Inputs, Prediction
+from hopmix.worker.protocol import Failure, Inputs, PredictionTask, RawFrame
 
 KEPT_PIXELS = 1_000_000
 """A larger upload is decoded again for its edges, so that it waits on disk and not in memory."""
@@ -47,7 +47,7 @@ class PredictionOutputSpec(Schema):
     """All that any process needs, beside the upload, to show a job's answer."""
 
     kind: Literal["prediction"] = "prediction"
-    task: Prediction
+    task: PredictionTask
     source: Modality
     target: Modality
     size: Size
@@ -93,14 +93,14 @@ class PreparedPrediction:
     def rereads(self) -> bool:
         return self.guide is None
 
-    def values(self, frame: Frame) -> Map:
+    def values(self, frame: RawFrame) -> Map:
         """The answer at the upload's size."""
         spec, guide = self.spec, self.guide
         if guide is None:
             guide, _ = _read(self.file, spec.source, spec.units_per_meter)
         return restore(frame.values, spec.target, guide, spec.source)
 
-    def body(self, frame: Frame) -> bytes:
+    def body(self, frame: RawFrame) -> bytes:
         spec, values = self.spec, self.values(frame)
         if spec.format == "json":
             return formats.map_json(values, frame.values, spec.target, spec.facts)
@@ -161,7 +161,7 @@ class PredictionRequest:
                 f"alpha weighs a second field named {card.anchor}: send one, or drop alpha"
             )
 
-        task = Prediction(
+        task = PredictionTask(
             model=options.model,
             digest=card.digest,
             size=working,

@@ -17,7 +17,7 @@ from hopmix.models.mixmatch.signals import to_answer
 from hopmix.models.tensors import from_bytes, pick_device, to_bytes
 from hopmix.worker.engine import cpu
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.protocol import Failure, Frame, Hops, Prediction, Search
+from hopmix.worker.protocol import Failure, Hops, PredictionTask, RawFrame, Search
 from hopmix.worker.scheduler import Chain
 from tests.support import toys
 from tests.support.serving import psnr
@@ -150,7 +150,7 @@ def test_a_failing_chain_fails_alone(engine, fault):
     engine.step(batch)
     batch[1].state = batch[1].state * torch.nan if fault == "not finite" else batch[1].state[:, :2]
     results = engine.step(batch)
-    assert [type(result) for result in results] == [Frame, Failure, Frame]
+    assert [type(result) for result in results] == [RawFrame, Failure, RawFrame]
     assert results[0].hop == results[2].hop == 2
 
 
@@ -164,7 +164,7 @@ def test_batched_predictions_match_plain_fp32_pytorch(engine, source, target):
         maps["depth"] = (maps["depth"] / 1000).astype(np.float32)
         maps["seg"] = np.array([0, 12, 5, 6], np.uint8)[maps["seg"]]
         small = resize_map(maps[source], model.card.modalities[source], model.card.size)
-        task = Prediction(
+        task = PredictionTask(
             model="indoor", digest="", size=model.card.size, source=source, target=target,
             tangents=model.card.tangents((256, 192), fov),
         )  # fmt: skip

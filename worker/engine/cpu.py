@@ -31,7 +31,7 @@ BATCH_PIXELS = 128 * 128
 LIGHT_WORK = 4e10
 """Weights × pixels, below which a pass is over before a second thread can help."""
 MAX_CONCURRENCY = 4
-"""Light passes side by side. The GIL has no time for more."""
+"""Most single-threaded passes at once; more would contend for the GIL."""
 MOST_SPARES = 4
 """Further copies of a network, of 8 MiB or so each, for passes of one shape side by side."""
 

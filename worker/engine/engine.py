@@ -35,7 +35,7 @@ class Engine:
         if self.on_cuda and self.int8:
             raise InputError("int8 is for CPUs: choose another precision, or the device cpu")
         self.precision = best_precision(self.device) if precision in ("auto", "int8") else precision
-        """Of whatever is not in int8."""
+        """Precision of the layers that are not quantised."""
         self.auto, self.threads, self.graphs = precision == "auto", threads, graphs
         self.link: Link = cuda.Streams(self.device) if self.on_cuda else cpu.InPlace()
         self.lanes = min(threads, cpu.MAX_CONCURRENCY)

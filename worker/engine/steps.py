@@ -19,7 +19,7 @@ from hopmix.models.mixmatch.networks import Code, Encoder, MixMatch, translate
 from hopmix.models.mixmatch.signals import feature_count, to_answer
 from hopmix.models.modalities import Categorical
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.protocol import Failure, Frame, Hops, Prediction, Search
+from hopmix.worker.protocol import Failure, Hops, PredictionTask, RawFrame, Search
 from hopmix.worker.scheduler import Chain, Pending, Results
 
 
@@ -112,7 +112,7 @@ class HopStep:
                 (width, height), (mean, *scores) = task.size, figures[index].tolist()
                 chain.readings.append(reading := scores[0] if scores else None)
                 image, last = images[index, :height, :width], task.is_over(chain.readings)
-                frame = Frame(chain.hop + 1, image, reading, last)
+                frame = RawFrame(chain.hop + 1, image, reading, last)
                 results.append(_checked(frame, mean + sum(scores)))
             return results
 
@@ -136,14 +136,14 @@ class SearchStep:
             results: Results = []
             for chain, *outputs in zip(batch, *fetched(), strict=True):
                 found = subjects.decode(outputs, chain.task.size, self.threshold)
-                frame = Frame(1, subjects.to_array(found), last=True)
+                frame = RawFrame(1, subjects.to_array(found), last=True)
                 results.append(_checked(frame, sum(output.sum() for output in outputs)))
             return results
 
         return finish
 
 
-def _checked(frame: Frame, total: float) -> Frame | Failure:
+def _checked(frame: RawFrame, total: float) -> RawFrame | Failure:
     return frame if math.isfinite(total) else Failure(500, NOT_FINITE)
 
 
@@ -219,7 +219,7 @@ class PredictionStep:
         return self.decoder(name)(code.latent, *(code.indices if self.unpools[name] else ()))[0]
 
     def __call__(self, batch: Sequence[Chain]) -> Pending:
-        tasks = [chain.task for chain in batch if isinstance(chain.task, Prediction)]
+        tasks = [chain.task for chain in batch if isinstance(chain.task, PredictionTask)]
         first, target = tasks[0], self.card.modalities[tasks[0].target]
 
         def stacked(key: str) -> Tensor:
@@ -234,6 +234,6 @@ class PredictionStep:
         answers = to_answer(signal.half() if isinstance(target, Categorical) else signal, target)
         fetched = self.link.fetch(answers, signal.sum((1, 2, 3)))
         return lambda: [
-            _checked(Frame(1, answer, last=True), total)
+            _checked(RawFrame(1, answer, last=True), total)
             for answer, total in zip(*fetched(), strict=True)
         ]

@@ -19,7 +19,7 @@ from hopmix.models.errors import InputError
 from hopmix.worker import metrics
 from hopmix.worker.catalog import Catalog
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.protocol import Failure, Frame, pixels
+from hopmix.worker.protocol import Failure, RawFrame, pixels
 from hopmix.worker.queue import store
 from hopmix.worker.queue.watchdog import Watchdog
 from hopmix.worker.scheduler import Chain, Landing, Scheduler
@@ -63,7 +63,7 @@ class BatchingWorker(SimpleWorker):
     def dequeue_job_and_maintain_ttl(
         self, timeout: int | None, max_idle_time: int | None = None
     ) -> tuple[Job, Queue] | None:
-        """The job is admitted too, so RQ gets only its name."""
+        """Take a job and schedule it. Returns a placeholder for RQ's loop."""
         while not self._stop_requested:
             self.watchdog.expect_anything()
             try:
@@ -97,7 +97,7 @@ class BatchingWorker(SimpleWorker):
 
     def _hand_in(
         self,
-        results: Sequence[tuple[str, Frame | Failure]] = (),
+        results: Sequence[tuple[str, RawFrame | Failure]] = (),
         take: bool = True,
         wait_seconds: int = 0,
     ) -> list[store.Receipt]:
@@ -154,7 +154,7 @@ class BatchingWorker(SimpleWorker):
             self.tally.observe(metrics.HOP, now - began, *labels)
             self.tally.observe(metrics.BATCH, len(batch), *labels)
             for chain, entry, result, told in zip(batch, entries, results, receipts, strict=True):
-                if entry.stopwatch and told == "new" and isinstance(result, Frame):
+                if entry.stopwatch and told == "new" and isinstance(result, RawFrame):
                     entry.stopwatch.frame(result.hop, now)
                     if result.last:
                         entry.stopwatch.end(now)
@@ -163,7 +163,7 @@ class BatchingWorker(SimpleWorker):
 
         return land
 
-    def _hurry(self, chain: Chain, result: Frame | Failure) -> bool:
+    def _hurry(self, chain: Chain, result: RawFrame | Failure) -> bool:
         """A lone chain goes on while Redis takes its frame, which can last half a light hop."""
         lone = len(self.running) == 1 and not (chain.alone or self.queued)
         light = chain.task.shape in chain.step.light

@@ -33,7 +33,7 @@ from rq.utils import now
 from hopmix.models.card import Card
 from hopmix.models.schema import Schema
 from hopmix.worker.metrics import Tally
-from hopmix.worker.protocol import TASK, Done, Failure, Frame, Inputs, Task
+from hopmix.worker.protocol import TASK, Done, Failure, Inputs, RawFrame, Task
 from hopmix.worker.queue.wire import SCRIPT, AsyncWire, Command, Wire, Word
 
 QUEUE = "hopmix"
@@ -174,7 +174,7 @@ class WorkerStore:
     def acquit(self, job: str) -> None:
         self.wire.run("acquit", job, self.worker)
 
-    def post(self, job: str, frame: Frame) -> bool:
+    def post(self, job: str, frame: RawFrame) -> bool:
         """Send a frame and do not wait, unless the last reply calls for a `turn`.
 
         It does if a job is queued, or if this one is unwanted, which the turn will say again.
@@ -185,7 +185,7 @@ class WorkerStore:
         return quiet
 
     def turn(
-        self, results: Sequence[tuple[str, Frame | Failure]], take: bool, wait_seconds: int = 0
+        self, results: Sequence[tuple[str, RawFrame | Failure]], take: bool, wait_seconds: int = 0
     ) -> Turn:
         """In one round trip, add each result to its job's stream and perhaps `take` another job.
 
@@ -267,7 +267,7 @@ class ApiStore:
 
     async def read(
         self, job: str, after: int, count: int, wait_ms: int | None
-    ) -> list[Frame | Done | Failure]:
+    ) -> list[RawFrame | Done | Failure]:
         """Up to `count` of the results that follow hop `after`."""
         key, wait = _FRAMES.format(job), ("BLOCK", wait_ms) if wait_ms else ()
         found = await self.wire.ask(("XREAD", "COUNT", count, *wait, "STREAMS", key, f"{after}-0"))
@@ -356,7 +356,7 @@ def _leased(
     return LeasedJob(job.decode(), task, arrays, by, strikes, float(age) / 1e3, bool(again))
 
 
-def _pack(result: Frame | Failure) -> tuple[Word, ...]:
+def _pack(result: RawFrame | Failure) -> tuple[Word, ...]:
     if isinstance(result, Failure):
         return "failed", result.status, result.detail, b""
     values = result.values
@@ -364,8 +364,8 @@ def _pack(result: Frame | Failure) -> tuple[Word, ...]:
     return "finished" if result.last else "frame", result.hop, about, values.tobytes()
 
 
-def _unpack(about: bytes, values: bytes) -> Frame | Done | Failure:
+def _unpack(about: bytes, values: bytes) -> RawFrame | Done | Failure:
     if not values:
         return _end(about)
     hop, hybridness, dtype, shape = from_json(about)
-    return Frame(hop, np.frombuffer(values, dtype).reshape(shape), hybridness)
+    return RawFrame(hop, np.frombuffer(values, dtype).reshape(shape), hybridness)

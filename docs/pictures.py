@@ -62,7 +62,7 @@ def main():
             opened(server.http.post(f"/translate?{query}", content=body).content)
             for query in ("output=full&format=last", "format=strip")
         )
-        size = 640, 640 * cat.height // cat.width
+        size = 520 * cat.width // cat.height, 520
         side_by_side([each.resize(size) for each in (cat, dog)], DOCS / "dog.jpg")
         side_by_side([strip], DOCS / "hops.jpg")
         depth = (STATIC / "room-depth.png").read_bytes()

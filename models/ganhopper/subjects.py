@@ -20,7 +20,7 @@ CHANNELS = 6
 their distance in cells; and the direction from the first to the second (2)."""
 SCALES = 1, 3, 6
 """The finder sees an image shrunk by each of these."""
-SEARCH_PIXELS, SEARCH_SIDE = 384 * 288, 640
+SEARCH_PIXELS, SEARCH_SIDE = 448 * 336, 768
 """The area and the longest side at which a photo is searched."""
 MAX_SUBJECTS = 16
 CANDIDATE = 0.15

@@ -27,7 +27,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("language", "block"), EXAMPLES)
 def test_examples_run(server, tmp_path, language, block):
-    (tmp_path / "app").symlink_to(ROOT / "app")
+    for name in ("app", "docs"):
+        (tmp_path / name).symlink_to(ROOT / name)
     script = block.replace("localhost:8000", server.url.removeprefix("http://"))
     script = script.replace("curl ", "curl -f --noproxy '*' ")
     command = ["sh", "-ec"] if language == "sh" else [sys.executable, "-Pc"]

@@ -24,8 +24,8 @@ from hopmix.worker.engine.engine import Engine
 from tests.support import toys
 from tests.support.serving import HOPMIX, metric, saved, serving
 
-FILES = 200
-WHOLE = "/translate?crop=none"
+FILES = 104
+WHOLE, LIGHT = "/translate?crop=none", "/translate?model=horse2zebra"
 
 
 def phone_photo():
@@ -46,10 +46,10 @@ def requests(url, http):
 
     small, phone, room = cats(), [phone_photo()], toys.room(0, 848, 480)
     print("| request | callers | first frame, ms | whole, ms | a second |\n" + "| --- " * 5 + "|")
-    for callers in (1, 8, 200):
+    for callers in (1, 8, 50):
         row("find and 4 hops, 451×300", "/translate", [toys.CAT.read_bytes()], 6, callers)
     row("4 hops, 256×256, `crop=none`", WHOLE, small, 6)
-    row("4 hops of `horse2zebra`, 128×128", "/translate?model=horse2zebra", cats(128), 6)
+    row("4 hops of `horse2zebra`, 128×128", LIGHT, cats(128), 6)
     for size in (512, 1024):
         row(f"4 hops at `size={size}`", f"{WHOLE}&size={size}", small, 6)
     row("find and 4 hops, 12-megapixel JPEG", "/translate", phone, 6)
@@ -72,10 +72,15 @@ def requests(url, http):
         [other.result() for other in others]
         passes = []
         for callers in (32, 200):
-            long = pool.submit(load, Call(f"{url}{WHOLE}&hops=32", small, 34), callers, 4, 1)
+            long = pool.submit(load, Call(f"{url}{LIGHT}&hops=32", cats(128), 34), callers, 4, 1)
             time.sleep(1.5)
             before = hop_totals(http)
-            row(f"1 hop, behind {callers} callers of 32 hops", f"{WHOLE}&hops=1", small, 3)
+            row(
+                f"1 hop of `horse2zebra`, behind {callers} callers of 32 hops",
+                f"{LIGHT}&hops=1",
+                cats(128),
+                3,
+            )
             seconds, count = hop_totals(http) - before
             passes.append(f"{seconds * 1e3 / count:.1f}")
             long.result()

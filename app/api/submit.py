@@ -146,7 +146,7 @@ def upload_schema(**fields: str) -> dict[str, Any]:
         "application/octet-stream": {"schema": file},
     }
     headers = {
-        "Prefer": ("`respond-async` answers 202 at once, with the job's Location", {}),
+        "Prefer": ("`respond-async` answers 202 once the job is queued, with its Location", {}),
         "Idempotency-Key": (
             "A repeat of the request gets the first one's job, which outlives a hang-up",
             {"minLength": 1, "maxLength": MAX_KEY},

@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint requirements.lock --editable
+# PyPI's torch for Linux brings 3 GB of CUDA libraries. TORCH=cuda or TORCH=cpu chooses.
+TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),cuda,cpu)
+CPU_TORCH := --find-links https://download.pytorch.org/whl/cpu/torch/
+INSTALL := $(BIN)/python -m pip install --constraint requirements.lock \
+	$(if $(filter cpu-Linux,$(TORCH)-$(shell uname)),$(CPU_TORCH)) --editable
 
 .PHONY: serve setup test lock
 

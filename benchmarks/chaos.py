@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from benchmarks.load import cats
-from tests.support.cluster import cluster
-from tests.support.serving import metric, serving, wait_for
+from harness.cluster import cluster
+from harness.serving import metric, serving, wait_for
 
 CALLERS, CALM_SECONDS = 12, (2, 6)
 PHOTOS = cats(128)
@@ -138,7 +138,8 @@ def chaos(requests):
             print(f"| {kind} | {outcome} | {count} |")
         http = running["API 0"].http
         wait_for(lambda: metric(http, "workers") == 2 and not metric(http, "unfinished_jobs"))
-        lasting = [key for key in parts.redis.scan_iter() if parts.redis.ttl(key) == -1]
+        keys = [*parts.redis.scan_iter("hopmix:*"), *parts.redis.scan_iter("rq:job:*")]
+        lasting = [key for key in keys if parts.redis.ttl(key) == -1]
         print(f"retries: {metric(http, 'retries_total'):.0f}; keys with no expiry: {lasting}")
     return not lasting and not any("FAULT" in outcome for _, outcome in outcomes)
 

@@ -17,7 +17,6 @@ from hopmix.app.cli.main import main as hopmix
 from hopmix.models import weights
 from hopmix.models.files.listing import list_files
 from hopmix.models.files.photos import read_photo
-from hopmix.models.files.preview import picture
 from hopmix.models.modalities import Picture
 from hopmix.models.tensors import from_bytes
 from hopmix.training.backbones import imagenet_input, load_pretrained
@@ -49,7 +48,7 @@ def write_pairs(photos, data):
         for name in pair:
             values, path = views(photo)[name], data / "-".join(pair) / name / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
-            picture(values, Picture(channels=values.shape[2])).save(path)
+            Picture(channels=values.shape[2]).to_picture(values).save(path)
 
 
 def fit_classifier(photos, labels):

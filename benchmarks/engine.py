@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.load import spread
 from benchmarks.peers import paper_model
+from harness.toys import photo
 from hopmix.app.settings import Settings
 from hopmix.models import folders, weights
 from hopmix.models.ganhopper.networks import Hop
@@ -23,7 +24,6 @@ from hopmix.models.tensors import from_bytes, to_bytes
 from hopmix.worker.engine.engine import Engine
 from hopmix.worker.protocol import Hops, Search
 from hopmix.worker.scheduler import Chain
-from tests.support.toys import photo
 
 ROUNDS, HOPS = 5, 4
 
@@ -68,15 +68,16 @@ def main():
     settings = Settings()
     engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
     device, threads, rate = (
-        engine.device,
-        engine.threads,
-        matrix_rate(engine.device, engine.threads),
+        engine.backend.device,
+        settings.threads,
+        matrix_rate(engine.backend.device, settings.threads),
     )
     models = {"paper": paper_model(), "cat2dog": weights.load(folders.SHIPPED / "cat2dog")}
+    on_cuda = engine.backend.device.type == "cuda"
     steps = {name: engine.load(copy.deepcopy(model), lazily=True) for name, model in models.items()}
     cases = [("paper", 128, 1), ("paper", 256, 1), *(("cat2dog", s, 1) for s in (256, 512, 1024))]
-    cases += [("paper", 128, 64), ("cat2dog", 256, 16)] * engine.on_cuda
-    eager = "eager bf16" if engine.on_cuda else "eager fp32"
+    cases += [("paper", 128, 64), ("cat2dog", 256, 16)] * on_cuda
+    eager = "eager bf16" if on_cuda else "eager fp32"
     print(f"{device}, {threads} cores, torch {torch.__version__}: {rate:.0f} GFLOP/s in bf16\n")
     print(f"| generator | size | batch | floor | {eager} | hopmix | ratio | chains a second |")
     print("| --- " * 8 + "|")
@@ -86,7 +87,7 @@ def main():
             Hop(models[name], 1)(torch.zeros(1, 3, size, size))
         floor, hop = count * counter.get_total_flops() / rate / 1e6, Hop(models[name], 1)
         hop = copy.deepcopy(hop).to(device)
-        theirs = partial(eager_chains, hop, photos, device, engine.on_cuda)
+        theirs = partial(eager_chains, hop, photos, device, on_cuda)
         ours = partial(engine_chains, engine, steps[name], photos)
         rounds = [(milliseconds(theirs, threads), milliseconds(ours, 1)) for _ in range(ROUNDS)]
         slow, fast = (median(times) / HOPS for times in zip(*rounds, strict=True))

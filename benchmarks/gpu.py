@@ -18,11 +18,11 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.load import cats
+from harness import toys
+from harness.serving import HOPMIX, psnr, serving
 from hopmix.app.client import AsyncClient
-from hopmix.worker.engine import cpu
-from hopmix.worker.engine.steps import Served
-from tests.support import toys
-from tests.support.serving import HOPMIX, psnr, serving
+from hopmix.worker.engine.backend import ServedHop
+from hopmix.worker.engine.cpu import CpuBackend
 
 
 def train(device, root):
@@ -60,8 +60,11 @@ def check(device):
     sound = True
     with tempfile.TemporaryDirectory() as name:
         train(device, root := Path(name))
-        eager = {"prepare_hop": lambda hop, *_: Served(hop), "prepare": lambda net, *_: net}
-        with patch.multiple(cpu, **eager):
+        eager = {
+            "prepare_hop": lambda _, hop, card: ServedHop(hop),
+            "prepare": lambda _, network, example, exact: network,
+        }
+        with patch.multiple(CpuBackend, **eager):
             frames, maps, boxes = asyncio.run(answers(models=root / "models", device="cpu"))
         for graphs in (0, 1):
             settings = {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": graphs}

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.serving import opened, saved, serving
 from hopmix.models import folders
-from hopmix.models.files.maps import depth_image
+from hopmix.models.files.depth import depth_image
 from hopmix.training.mixmatch.evaluate import evaluate_maps
-from tests.support.serving import opened, saved, serving
 
 
 def predict(http, source, target, values, fov, anchor):

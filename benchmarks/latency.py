@@ -15,14 +15,14 @@ from PIL import Image
 
 from benchmarks.engine import HOPS, engine_chains, milliseconds
 from benchmarks.load import Call, cats, load, spread
+from harness import toys
+from harness.serving import HOPMIX, metric, saved, serving
 from hopmix.app.client import Client
 from hopmix.app.settings import usable_cores
 from hopmix.models import folders, weights
 from hopmix.models.files.photos import read_photo
 from hopmix.models.files.png import write_png
 from hopmix.worker.engine.engine import Engine
-from tests.support import toys
-from tests.support.serving import HOPMIX, metric, saved, serving
 
 FILES = 104
 WHOLE, LIGHT = "/translate?crop=none", "/translate?model=horse2zebra"

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from PIL import Image
 
-from tests.support import toys
-from tests.support.serving import saved
+from harness import toys
+from harness.serving import saved
 
 
 @dataclass(frozen=True, eq=False)

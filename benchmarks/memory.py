@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.load import Call, cats, load
-from hopmix.worker.queue.store import connect
-from tests.support import toys
-from tests.support.serving import saved, serving
+from harness import toys
+from harness.serving import saved, serving
+from hopmix.worker.queue.connection import connect
 
 STAGES = 5
 

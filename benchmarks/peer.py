@@ -24,8 +24,8 @@ from rq import Queue, SimpleWorker
 from torch import nn
 
 from hopmix.app.settings import Settings, usable_cores
-from hopmix.app.tasks import formats
-from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest
+from hopmix.app.tasks.options import PredictionOptions
+from hopmix.app.tasks.zero_pair import PredictionRequest
 from hopmix.models import folders, weights
 from hopmix.models.files.photos import with_short_side
 from hopmix.models.ganhopper.networks import Hop
@@ -114,13 +114,15 @@ class Prediction(litserve.LitAPI):
     def predict(self, request):
         card, options = self.model.card, PredictionOptions(fov=request["fov"])
         asked = PredictionRequest.check(card, "depth", "seg", options, Settings())
-        order = asked.order({"image": io.BytesIO(base64.b64decode(request["image"]))}, 1 << 24)
-        sent = order.inputs["image"][None], [order.spec.task.tangents]
+        prepared = asked.prepare({"image": io.BytesIO(base64.b64decode(request["image"]))})
+        sent = prepared.inputs["image"][None], [prepared.spec.task.tangents]
         maps, tangents = (torch.tensor(each, device=self.device) for each in sent)
         with torch.inference_mode():
             signal = translate(self.model, "depth", "seg", maps, tangents)
-        values = order.values(RawFrame(1, to_answer(signal, order.spec.target)[0].cpu().numpy()))
-        return {"image": png(formats.map_image(values, order.spec.target))}
+        values = prepared.values(
+            RawFrame(1, to_answer(signal, prepared.spec.target)[0].cpu().numpy())
+        )
+        return {"image": png(prepared.spec.target.to_image(values))}
 
 
 def serve_with_litserve(kind, path, port, workers, batch, device):

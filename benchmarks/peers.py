@@ -24,14 +24,14 @@ import psutil
 import torch
 
 from benchmarks.load import Call, cats, load, spread
+from harness import toys
+from harness.cluster import cluster
+from harness.serving import metric, running, saved, serving, wait_for
 from hopmix.app.settings import usable_cores
 from hopmix.models import folders, weights
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.recipe import load_recipe
-from tests.support import toys
-from tests.support.cluster import cluster
-from tests.support.serving import metric, running, saved, serving, wait_for
 
 ROUNDS, SECONDS = 5, 2.5
 ROOT = Path(__file__).parents[1]

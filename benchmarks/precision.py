@@ -14,13 +14,14 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.peers import paper_model
+from harness.serving import psnr
 from hopmix.app.client import Client
 from hopmix.models import folders, weights
 from hopmix.models.files.listing import list_files
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import PLAIN, Framing, load_domains
-from hopmix.training.run.trainer import mixed_precision, seed_everything, set_rate
-from tests.support.serving import psnr
+from hopmix.training.run.optim import set_rate
+from hopmix.training.run.trainer import mixed_precision, seed_everything
 
 STEPS = 500
 

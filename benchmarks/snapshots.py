@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from harness.serving import opened, saved, serving
 from hopmix.models import folders
 from hopmix.models.files.listing import list_files
 from hopmix.models.ganhopper.framing import Square
@@ -23,7 +24,6 @@ from hopmix.training.finder.trainer import NEAR, placing_error
 from hopmix.training.ganhopper import metrics
 from hopmix.training.ganhopper.judges import Classifier, Describer
 from hopmix.training.report import Report
-from tests.support.serving import opened, saved, serving
 
 CARD = folders.read_card(folders.SHIPPED / "cat2dog")
 JUDGE, FEATURES = "google/vit-base-patch16-224", "facebook/dinov2-base"

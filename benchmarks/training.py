@@ -17,6 +17,7 @@ from torch import nn
 
 from benchmarks.engine import milliseconds
 from benchmarks.load import spread
+from harness import toys
 from hopmix.app.settings import usable_cores
 from hopmix.models.tensors import from_bytes, pick_device
 from hopmix.training.ganhopper.recipe import HopperRecipe
@@ -24,7 +25,6 @@ from hopmix.training.ganhopper.trainer import HopperTrainer
 from hopmix.training.mixmatch.recipe import MixMatchRecipe
 from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.recipe import load_recipe
-from tests.support import toys
 
 ROUNDS = 7
 
@@ -53,7 +53,7 @@ def plainly():
             "hopmix.training.ganhopper.data.from_bytes",
             lambda pixels: from_bytes(pixels).contiguous(),
         ),
-        patch("hopmix.training.run.muon._rows", lambda kernel: kernel.flatten(1)),
+        patch("hopmix.training.run.optim._rows", lambda kernel: kernel.flatten(1)),
         patch("hopmix.training.ganhopper.discriminators.fuse_conv_bn_eval", nn.Sequential),
         patch("hopmix.training.ganhopper.trainer.together", one_by_one),
         patch.multiple(torch.optim, Adam=stock(torch.optim.Adam), AdamW=stock(torch.optim.AdamW)),

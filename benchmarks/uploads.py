@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
-from tests.support import toys
-from tests.support.serving import cap_memory, memory_mib, saved, serving, translate
+from harness import toys
+from harness.serving import cap_memory, memory_mib, saved, serving, translate
 
 CAP_MIB = 3072
 COPIES = 4

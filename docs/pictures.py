@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from harness.serving import opened, serving
 from hopmix.models import folders
-from hopmix.models.files.preview import picture
 from hopmix.training.mixmatch.augment import rotation
-from tests.support.serving import opened, serving
 
 STATIC, DOCS = Path("app/static"), Path("docs")
 
@@ -69,7 +68,7 @@ def main():
         answer = server.http.post("/zero-pair/depth-to-seg?format=preview", content=depth)
         metres = np.asarray(opened(depth)) / np.float32(1000)
         scale = folders.read_card(folders.SHIPPED / "indoor").modalities["depth"]
-        side_by_side([picture(metres, scale), opened(answer.content)], DOCS / "room.jpg")
+        side_by_side([scale.to_picture(metres), opened(answer.content)], DOCS / "room.jpg")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class TooManyPixels(TooLarge):
             f"the image is {width}×{height}, over the limit of {limit / 1e6:g} megapixels: "
             "shrink it first"
         )
-        self.size, self.pixels, self.limit = (width, height), width * height, limit
+        self.arguments = width, height, limit
 
     def __reduce__(self) -> tuple[type, tuple[int, ...]]:
-        return type(self), (*self.size, self.limit)
+        return type(self), self.arguments  # so that it can come back from a child process

@@ -17,7 +17,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.folders import replacing
 from hopmix.models.ganhopper.networks import Hop, Hopper
 from hopmix.models.mixmatch.networks import MixMatch, translate
-from hopmix.models.modalities import Categorical, Metric
+from hopmix.models.modalities import Categorical, Metric, Picture
 from hopmix.models.weights import Model
 
 
@@ -34,7 +34,11 @@ def export(model: Model, out: Path, routes: list[str]) -> Iterator[Path]:
     """Write the graphs that `routes` name, or all of them, and yield each file."""
     if not find_spec("onnxscript"):
         raise InputError("ONNX needs the export extra: in a clone, `pip install '.[export]'`")
-    graphs = dict(_hops(model) if isinstance(model, Hopper) else _routes(model))
+    match model:
+        case Hopper():
+            graphs = dict(_hops(model))
+        case MixMatch():
+            graphs = dict(_routes(model))
     if unknown := [route for route in routes if route not in graphs]:
         raise InputError(f"the model has no route {unknown[0]!r}: choose from {', '.join(graphs)}")
     out.mkdir(parents=True, exist_ok=True)
@@ -77,10 +81,15 @@ def _routes(model: MixMatch) -> Iterator[Graph]:
     width, height = model.card.size
     for source, target in permutations(model.card.modalities, 2):
         modality = model.card.modalities[source]
-        bands = () if isinstance(modality, Categorical | Metric) else (modality.channels,)
-        dtype = torch.float32 if isinstance(modality, Metric) else torch.uint8
+        match modality:
+            case Categorical():
+                maps = torch.ones(1, height, width, dtype=torch.uint8)
+            case Metric():
+                maps = torch.ones(1, height, width)
+            case Picture():
+                maps = torch.ones(1, height, width, modality.channels, dtype=torch.uint8)
         arguments = {
-            "args": (torch.ones(1, height, width, *bands, dtype=dtype), torch.ones(1, 2)),
+            "args": (maps, torch.ones(1, 2)),
             "input_names": ["map", "tangents"],
             "output_names": ["answer"],
         }

@@ -13,8 +13,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hopmix.models.card import AnyCard, FinderCard, FinderSpec, HopperCard
+from hopmix.models.card import AnyCard, FinderCard, FinderSpec, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
+from hopmix.models.files.open import LFS_POINTER
 from hopmix.models.folders import read_any_card, read_card, replacing, write_card
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
@@ -46,10 +47,11 @@ def save(folder: Path, card: AnyCard, network: nn.Module, half: bool = True) -> 
 
 def load(folder: Path) -> Model:
     """The model in `folder`, in fp32 on the CPU and ready for inference."""
-    card = read_card(folder)
-    if isinstance(card, HopperCard):
-        return _with_weights(folder, card, partial(Hopper, card))
-    return _with_weights(folder, card, partial(MixMatch, card))
+    match card := read_card(folder):
+        case HopperCard():
+            return _with_weights(folder, card, partial(Hopper, card))
+        case MixMatchCard():
+            return _with_weights(folder, card, partial(MixMatch, card))
 
 
 def load_finder(folder: Path) -> tuple[FinderSpec, Finder]:
@@ -66,6 +68,8 @@ def _with_weights(folder: Path, card: AnyCard, build: Callable[[], NetworkT]) ->
         weights = path.read_bytes()
     except OSError as error:
         raise InputError(f"{folder} lacks its weights: {error}") from error
+    if weights.startswith(LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull` to get the weights")
     if _digest(weights) != card.digest:
         raise InputError(f"{path} is damaged or incomplete: copy the model folder again")
     try:

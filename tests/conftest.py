@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from harness import toys
+from harness.serving import serving
 from hopmix.models import weights
-from tests.support import toys
-from tests.support.serving import serving
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

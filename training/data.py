@@ -53,7 +53,9 @@ def split(names: Sequence[str], share: float = VALIDATION_SHARE) -> tuple[list[i
 
 
 def domain_folders(data: Path, prefix: str) -> tuple[Path, Path]:
-    folders = data / f"{prefix}A", data / f"{prefix}B"
-    if not all(folder.is_dir() for folder in folders):
-        raise InputError(f"{data} lacks {prefix}A/ and {prefix}B/: name the two domains' folders")
-    return folders
+    """Such as `trainA` and `trainB`, in any of the layouts that other projects use."""
+    for joint in ("", "/", "_"):
+        a, b = (data / f"{prefix}{joint}{letter}" for letter in "AB")
+        if a.is_dir() and b.is_dir():
+            return a, b
+    raise InputError(f"{data} lacks {prefix}A/ and {prefix}B/: name the two domains' folders")

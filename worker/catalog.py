@@ -1,14 +1,18 @@
 """Which models a worker serves, kept in step with its folders while it runs."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from hopmix.models import folders, weights
-from hopmix.models.card import Card
+from hopmix.worker.holdings import HeldModel, Holdings
 from hopmix.worker.protocol import Task
 from hopmix.worker.scheduler import Step
 
@@ -17,74 +21,119 @@ log = logging.getLogger(__name__)
 OLD_SECONDS = 600
 """How long a replaced or removed model stays loaded, for queued jobs that name its digest."""
 MOST_OLD = 3
+REPLACING_SECONDS = 60
+"""How long a model that overrides a shipped one may be gone, while its successor is copied in."""
+MOST_RETRY_SECONDS = 30
+
+Load = Callable[[weights.Model], Step]
+
+_WORKERS_FAULT = re.compile(r"alloc|memory|cuda|cudnn|cublas|thread|open files", re.IGNORECASE)
+"""torch and OpenVINO report an exhausted machine or a failed device as a plain RuntimeError."""
 
 
 @dataclass(frozen=True)
 class Version:
-    card: Card
+    held: HeldModel
     step: Step
+    folder: Path
     retired: float | None = None
 
 
 class Catalog:
-    """One thread may `refresh` while others read: it replaces `versions` whole."""
+    """One thread may `refresh` while others read, since it replaces `versions` whole."""
 
-    def __init__(self, directory: Path | None, load: Callable[[weights.Model], Step]) -> None:
+    def __init__(self, directory: Path | None, load: Load, reload: Load) -> None:
+        """`load` is for the models that are there now, and `reload` for those that come later."""
         self.directory, self.load = directory, load
         self.versions: Mapping[str, list[Version]] = {}
         """By name, the newest first."""
-        self._seen: dict[str, object] = {}
+        self._stamps: dict[str, object] = {}
+        self._gone_since: dict[str, float] = {}
+        self._retries: dict[str, tuple[float, float]] = {}
+        """Loads to repeat: when, and after how long a wait."""
         self.refresh()
+        self.load = reload
 
-    def cards(self) -> dict[str, list[Card]]:
-        """Of each model that is on offer: its newest card, then those of older weights."""
-        return {
-            name: [version.card for version in versions]
+    def holdings(self) -> Holdings:
+        served = {
+            name: [version.held for version in versions]
             for name, versions in self.versions.items()
             if not versions[0].retired
         }
+        return Holdings(models=served, waiting=tuple(sorted(set(self._retries) - served.keys())))
 
     def find(self, task: Task) -> Step | None:
         versions = self.versions.get(task.model, [])
-        return next((v.step for v in versions if v.card.digest == task.digest), None)
+        return next((v.step for v in versions if v.held.card.digest == task.digest), None)
 
     def refresh(self) -> None:
-        paths = folders.model_folders(self.directory)
-        for name in self._seen.keys() - paths.keys():
-            del self._seen[name]
+        paths, now = folders.model_folders(self.directory), time.monotonic()
+        for name in self._stamps.keys() - paths.keys():
+            del self._stamps[name]
+            self._retries.pop(name, None)
             self._replace(name, None)
             log.info("No longer serving %s", name)
         for name, path in paths.items():
             stamp = [*map(_stamp, [path / folders.CARD_FILE, *sorted(path.glob("*.safetensors"))])]
-            if self._seen.get(name) != stamp:
-                self._seen[name] = stamp
+            due = name in self._retries and self._retries[name][0] <= now
+            if not self._is_being_replaced(name, path) and (due or self._stamps.get(name) != stamp):
+                self._stamps[name] = stamp
                 self._reload(name, path)
-        oldest = time.monotonic() - OLD_SECONDS
         self.versions = {
             name: kept[: 1 + MOST_OLD]
             for name, versions in self.versions.items()
-            if (kept := [v for v in versions if not v.retired or v.retired > oldest])
+            if (kept := [v for v in versions if not v.retired or v.retired > now - OLD_SECONDS])
         }
+
+    def _is_being_replaced(self, name: str, path: Path) -> bool:
+        """Whether `path` is a shipped model, in place of a user's own that is being copied."""
+        own = self.versions[name][0].folder if name in self.versions else path
+        if own == path or path.parent != folders.SHIPPED or self.versions[name][0].retired:
+            self._gone_since.pop(name, None)
+            return False
+        since = self._gone_since.setdefault(name, time.monotonic())
+        return own.exists() or time.monotonic() - since < REPLACING_SECONDS
 
     def _reload(self, name: str, path: Path) -> None:
         try:
             name.encode()  # a name must fit in JSON
-            model = weights.load(path)
-            self._replace(name, Version(model.card, self.load(model)))
-            log.info("Serving %s, weights %s", name, model.card.digest)
+            saved, model = (path / folders.CARD_FILE).stat().st_mtime, weights.load(path)
+            version = Version(HeldModel(card=model.card, saved=saved), self.load(model), path)
         except Exception as error:  # whatever is wrong with one folder must harm no other
-            still = "keeps its earlier weights" if name in self.cards() else "is not served"
+            if _is_workers_fault(error):
+                wait = min(MOST_RETRY_SECONDS, 2 * self._retries.get(name, (0, 0.5))[1])
+                self._retries[name] = time.monotonic() + wait, wait
+                log.error("Cannot load %s here, and will try in %g s: %r", name, wait, error)
+                return
+            served = name in self.holdings().models
+            still = "keeps its earlier weights" if served else "is not served"
             log.error("The model %s is broken, and %s: %s", name, still, error)
+        else:
+            self._replace(name, version)
+            log.info("Serving %s, weights %s", name, model.card.digest)
+        self._retries.pop(name, None)
 
     def _replace(self, name: str, new: Version | None) -> None:
         old = [
-            Version(v.card, v.step, v.retired or time.monotonic())
-            for v in self.versions.get(name, [])
-            if not new or v.card.digest != new.card.digest
+            replace(version, retired=version.retired or time.monotonic())
+            for version in self.versions.get(name, [])
+            if not new or version.held.card.digest != new.held.card.digest
         ]
         others = {key: versions for key, versions in self.versions.items() if key != name}
         kept = [new, *old] if new else old
         self.versions = others | ({name: kept} if kept else {})
+
+
+def _is_workers_fault(error: BaseException) -> bool:
+    """Whether a load failed for want of memory or of a working device, and not for its files."""
+    if isinstance(
+        error, MemoryError | BrokenExecutor | torch.OutOfMemoryError | torch.AcceleratorError
+    ):
+        return True
+    if isinstance(error, RuntimeError | OSError):
+        # An OSError's full text has the path, which is the user's to choose.
+        return bool(_WORKERS_FAULT.search(getattr(error, "strerror", None) or str(error)))
+    return bool(error.__cause__ and _is_workers_fault(error.__cause__))
 
 
 def _stamp(path: Path) -> object:

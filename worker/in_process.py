@@ -7,15 +7,15 @@ from queue import SimpleQueue
 
 from hopmix.worker.engine.engine import Engine
 from hopmix.worker.protocol import Failure, RawFrame
-from hopmix.worker.scheduler import Chain, Landing, Scheduler
+from hopmix.worker.scheduler import Chain, Finish, Scheduler
 
 Deliver = Callable[[RawFrame | Failure], bool]
 """Takes each result, in the worker's thread, and says whether its chain is still wanted."""
 
 
-class LocalWorker:
-    def __init__(self, engine: Engine, batcher: Scheduler) -> None:
-        self.engine, self.batcher = engine, batcher
+class InProcessWorker:
+    def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
+        self.engine, self.scheduler = engine, scheduler
         self.queue: SimpleQueue[Chain | None] = SimpleQueue()
         self.callers: dict[Chain, Deliver] = {}
         self.closed = False
@@ -38,18 +38,18 @@ class LocalWorker:
             self.callers.popitem()[1](Failure(503, "the client has been closed"))
 
     def _run(self) -> None:
-        batcher = self.batcher
+        scheduler = self.scheduler
         while not self.closed:
-            if not batcher.chains or (batcher.has_capacity() and not self.queue.empty()):
+            if not scheduler.chains or (scheduler.has_capacity() and not self.queue.empty()):
                 if chain := self.queue.get():
-                    batcher.admit(chain)
+                    scheduler.admit(chain)
                 continue
-            batcher.turn(self._launch)
+            scheduler.turn(self._launch)
 
-    def _launch(self, batch: list[Chain], beside: bool) -> Landing:
-        pending = self.engine.begin(batch, beside)
+    def _launch(self, batch: list[Chain], concurrent: bool) -> Finish:
+        pending = self.engine.begin(batch, concurrent)
 
-        def land() -> None:
+        def finish() -> None:
             try:
                 results = pending()
             except Exception as error:  # nobody would hear it in this thread
@@ -57,7 +57,7 @@ class LocalWorker:
                 results *= len(batch)
             for chain, result in zip(batch, results, strict=True):
                 if not self.callers[chain](result) or isinstance(result, Failure) or result.last:
-                    self.batcher.retire(chain)
+                    self.scheduler.retire(chain)
                     del self.callers[chain]
 
-        return land
+        return finish

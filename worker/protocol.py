@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, TypeAdapter
 
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, Card, HopperCard, MixMatchCard, Tangents
 from hopmix.models.errors import InputError
-from hopmix.models.files.photos import Size
+from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map
 from hopmix.models.schema import Schema
 
@@ -48,18 +48,16 @@ class Hops(Schema):
         """Equal for tasks that can share a forward pass."""
         return self.digest, self.model, self.target, self.shape
 
-    def is_over(self, readings: Sequence[float | None]) -> bool:
-        """After the hops whose frames had this hybridness."""
-        if len(readings) >= self.hops:
-            return True
-        if not self.auto or (now := readings[-1]) is None:
-            return False
-        stalled = len(readings) > 2 and now - (readings[-3] or 0) < STALLED
-        return now >= ARRIVED or (stalled and not self.patient)
+    def is_over(self, hops: int, readings: Sequence[float]) -> bool:
+        """Whether the chain ends after so many hops, whose frames had these hybridness readings."""
+        if hops >= self.hops or not self.auto:
+            return hops >= self.hops
+        stalled = len(readings) > 2 and readings[-1] - readings[-3] < STALLED
+        return readings[-1] >= ARRIVED or (stalled and not self.patient)
 
 
 class Search(Schema):
-    """One pass of a GANHopper model's finder. Its frame is `subjects.to_array`'s."""
+    """One pass of a GANHopper model's finder. Its one frame holds the subjects, as an array."""
 
     kind: Literal["search"] = "search"
     model: str
@@ -69,7 +67,7 @@ class Search(Schema):
 
     @property
     def shape(self) -> Size:
-        return network_shape(self.size)
+        return _padded(self.size[0]), _padded(self.size[1])
 
     @property
     def group(self) -> Hashable:
@@ -107,8 +105,13 @@ class RawFrame:
     hop: int
     values: Map
     """H×W×C at the task's size."""
-    hybridness: float | None = None
+    readings: tuple[float, ...] = ()
+    """The hybridness of each frame up to this one, if the model can tell."""
     last: bool = False
+
+    @property
+    def hybridness(self) -> float | None:
+        return self.readings[-1] if self.readings else None
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,10 @@ class Done:
 class Failure(Exception):
     """The end of one request, with the HTTP status that fits and words for its caller."""
 
-    def __init__(self, status: int, detail: str) -> None:
+    def __init__(self, status: int, detail: str, retry_after: int = 1) -> None:
+        """`retry_after` is the seconds until a 429 or a 503 may have passed."""
         super().__init__(detail)
-        self.status, self.detail = status, detail
+        self.status, self.detail, self.retry_after = status, detail, retry_after
 
 
 def pick_card(cards: Mapping[str, Card], model: str, kind: type[CardT]) -> CardT:
@@ -138,13 +142,16 @@ def pick_card(cards: Mapping[str, Card], model: str, kind: type[CardT]) -> CardT
 
 @lru_cache(1024)
 def network_shape(size: Size, minimal_padding: bool = False) -> Size:
-    """One of a few shapes, chosen by an image's own size alone and never by its batch."""
+    """The size that an image is padded to: one of a few, so that similar images share a batch."""
+    # The generators take any multiple of 16, and then give what their ONNX exports do.
+    step = 4 if minimal_padding else None
+    width, height = (_padded(side, step or (None if side % 16 else 16)) for side in size)
+    return width, height
 
-    def rung(side: int) -> int:
-        step = 4 if minimal_padding else max(32, 1 << max(0, side.bit_length() - 4))
-        return max(MIN_SIZE, -(-side // step) * step)
 
-    return rung(size[0]), rung(size[1])
+def _padded(side: int, step: int | None = None) -> int:
+    step = step or max(32, 1 << max(0, side.bit_length() - 4))
+    return max(MIN_SIZE, -(-side // step) * step)
 
 
 def pixels(task: Task) -> int:

@@ -1,19 +1,19 @@
 """Continuous batching: which chains take their next hop together."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from hopmix.models.files.photos import Size
+from hopmix.models.files.raster import Size
 from hopmix.worker.protocol import Failure, Inputs, RawFrame, Task, pixels
 
 MAX_CHAINS = 256
 """As many as a queue holds by default, so that a short chain waits for no long one to end."""
 MAX_PIXELS = 16_000_000
-"""Of admitted chains, whose fp32 state stays on the device."""
+"""The most pixels in all admitted chains, whose fp32 state stays on the device."""
 MAX_JUMPS = 4
-"""Steps in a row that newcomers may take ahead of the others, who would else starve."""
+"""Steps in a row that newcomers may take ahead of the others, who would otherwise starve."""
 
 
 @dataclass(eq=False)
@@ -24,46 +24,44 @@ class Chain:
     step: "Step"
     """Its model, which it holds on to: a chain ends on the weights that it began with."""
     alone: bool = False
-    """Of a retried job, which may be what killed its last worker, and so shares no pass."""
+    """Whether it shares no pass. A retried job may be what killed its last worker."""
     hop: int = 0
     """Hops taken."""
     state: Any = None
-    """The engine's: the last frame before rounding."""
-    readings: list[float | None] = field(default_factory=list)
+    """The last frame before rounding, which the engine keeps on its device."""
+    readings: list[float] = field(default_factory=list)
     """The hybridness of each frame."""
 
 
 Results = list[RawFrame | Failure]
 Pending = Callable[[], Results]
 """Waits for a pass that has begun, and gives a result for each of its chains."""
-Landing = Callable[[], None]
+Finish = Callable[[], None]
 """Waits for a pass, delivers its results and retires the chains that have ended."""
 
 
 class Step(Protocol):
     """A model on a device."""
 
-    light: Collection[Size]
-    """The shapes at which a pass takes one core of a CPU."""
+    @property
+    def concurrency(self) -> Callable[[Size], int]:
+        """For each shape, how many passes may be under way if one of them is of that shape."""
 
     def __call__(self, batch: Sequence[Chain]) -> Pending: ...
 
 
 class Scheduler:
-    """Admitted chains take turns, but for first hops, which go first."""
+    """Admitted chains take turns, except that a chain's first hop goes ahead of later hops."""
 
-    def __init__(
-        self, batch_pixels: int, concurrency: Callable[[Chain], int] = lambda _: 1
-    ) -> None:
-        """`concurrency` says how many passes may be under way, if one of them is this chain's."""
-        self.batch_pixels, self.concurrency = batch_pixels, concurrency
+    def __init__(self, batch_pixels: int) -> None:
+        self.batch_pixels = batch_pixels
         self.clear()
 
     def clear(self) -> None:
         self.chains: dict[Chain, None] = {}
-        """Whoever has waited longest comes first. A step's cost does not grow with their number."""
+        """An ordered set, in which the chain that has waited longest comes first."""
         self._new: list[Chain] = []
-        self._flying: list[tuple[list[Chain], Landing]] = []
+        self._under_way: list[tuple[list[Chain], Finish]] = []
         self._jumps = self._pixels = 0
 
     def has_capacity(self) -> bool:
@@ -83,29 +81,30 @@ class Scheduler:
         del self.chains[chain]
         self._pixels -= pixels(chain.task)
 
-    def turn(self, launch: Callable[[list[Chain], bool], Landing]) -> None:
-        """Begin a pass, land one, or both. `launch` is told if its batch runs beside another."""
+    def turn(self, launch: Callable[[list[Chain], bool], Finish]) -> None:
+        """Begin a pass, finish one, or both. `launch` is told if its pass may overlap another."""
         if not (batch := self.next_batch()):
-            self._land(len(self._flying) - 1)
+            self._finish_until(max(0, len(self._under_way) - 1))
             return
-        most = 1 if batch[0].alone else self.concurrency(batch[0])
-        self._land(most - 1)
-        beside = most > 1 and len(self.chains) > len(batch)
-        self._flying.append((batch, launch(batch, beside)))
-        self._land(most - 1)
+        lead = batch[0]
+        most = 1 if lead.alone else lead.step.concurrency(lead.task.shape)
+        self._finish_until(most - 1)
+        concurrent = most > 1 and len(self.chains) > len(batch)
+        self._under_way.append((batch, launch(batch, concurrent)))
+        self._finish_until(most - 1)
 
-    def _land(self, leaving: int) -> None:
-        while len(self._flying) > leaving:
-            self._flying[0][1]()
-            del self._flying[0]
+    def _finish_until(self, left: int) -> None:
+        while len(self._under_way) > left:
+            self._under_way[0][1]()
+            del self._under_way[0]
 
     def next_batch(self) -> list[Chain]:
         """A chain that is not on the device, if there is one, and others of its group that fit."""
-        flying = {chain for batch, _ in self._flying for chain in batch}
-        if not (longest_waiting := next((c for c in self.chains if c not in flying), None)):
+        busy = {chain for batch, _ in self._under_way for chain in batch}
+        if not (longest_waiting := next((c for c in self.chains if c not in busy), None)):
             return []
         first = self._new if self._jumps < MAX_JUMPS else []
-        placed = flying.union(first)
+        placed = busy.union(first)
         ready = itertools.chain(first, (c for c in self.chains if c not in placed))
         batch = [lead := next(ready)]
         if not lead.alone and (room := self.batch_pixels // pixels(lead.task)) > 1:

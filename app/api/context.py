@@ -13,12 +13,12 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from hopmix.app.api.jobs import Job, Jobs, OutputSpec, PreparedJob
+from hopmix.app.api.jobs import Jobs, OutputSpec, PreparedJob
 from hopmix.app.api.tracing import Trace
-from hopmix.app.api.uploads import Uploads, read_upload
+from hopmix.app.api.uploads import Uploads, reader_for
 from hopmix.app.settings import Settings
 from hopmix.models.files.open import MAX_PIXELS
-from hopmix.worker.protocol import CardT, pick_card
+from hopmix.worker.protocol import CardT
 
 T = TypeVar("T")
 
@@ -34,15 +34,16 @@ class Context:
     """Closed when the response ends, or the caller hangs up."""
 
     async def card(self, model: str, kind: type[CardT]) -> CardT:
-        card = pick_card(await self.jobs.cards(), model, kind)
+        card = await self.jobs.card(model, kind)
         self.trace.model = model
         return card
 
-    async def reopened(self, job: str, spec: OutputSpec, file: IO[bytes]) -> Job:
-        def read(limit: int) -> PreparedJob:
-            return spec.reopen(file, limit, read_upload)
-
-        return Job(job, await self.uploads.decode(read, MAX_PIXELS))
+    async def reopen(self, spec: OutputSpec, file: IO[bytes]) -> PreparedJob:
+        """Prepare to show a job that was accepted earlier, from the upload that it has kept."""
+        pixels = await self.uploads.measure([file])
+        self.uploads.reserve(spec.spooled_bytes, self.cleanup)
+        reopen = partial(spec.reopen, file, MAX_PIXELS, reader_for(file, pixels))
+        return await self.uploads.decode(pixels, reopen)
 
     async def unless_gone(self, work: Callable[[], Awaitable[T]]) -> T:
         """Await `work`, but give up if the caller does; a handler alone would not notice."""
@@ -68,7 +69,7 @@ class Context:
 
 
 class _Stream(StreamingResponse):
-    """It ends when its caller goes, at a fraction of the cost of Starlette's own task group."""
+    """A streamed response that ends when its caller goes, and waits for its thread's lane."""
 
     def __init__(self, context: Context, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 MEDIA_TYPE = "application/problem+json"
 HUNG_UP = 499
 """For the log alone, since nobody is left to read it."""
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}} | {s: {"Retry-After": "1"} for s in (429, 503)}
 
 
 class Problem(BaseModel):
@@ -64,7 +63,11 @@ def _about_parameter(item: dict[str, tuple[str, ...]]) -> str:
 
 def problem_response(error: Exception) -> JSONResponse:
     body = problem(error)
-    headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(body.status)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    if body.status == 401:
+        headers = {"WWW-Authenticate": "Bearer"}
+    elif body.status in (429, 503):
+        headers = {"Retry-After": str(error.retry_after if isinstance(error, Failure) else 1)}
     return JSONResponse(body.model_dump(), body.status, headers, MEDIA_TYPE)
 
 

@@ -4,19 +4,22 @@ import io
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import Annotated
 
 import anyio
 from pydantic import Field, TypeAdapter
 
+from hopmix.app.api.tracing import Trace
 from hopmix.app.settings import Settings
+from hopmix.app.tasks.frames import ChainOutputSpec, PreparedChain
 from hopmix.app.tasks.search import PreparedSearch
-from hopmix.app.tasks.translate import ChainOutputSpec, PreparedChain
 from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card
-from hopmix.worker.protocol import Done, Failure, RawFrame
-from hopmix.worker.queue.store import ApiStore, JobStatus, Limits, Sender, Submission, Verdict
+from hopmix.worker.holdings import Holdings, on_offer
+from hopmix.worker.protocol import CardT, Done, Failure, RawFrame, pick_card
+from hopmix.worker.queue import keys
+from hopmix.worker.queue.api_store import ApiStore, JobStatus, Terms, Verdict
+from hopmix.worker.queue.records import JobArguments
 
 PreparedJob = PreparedChain | PreparedPrediction
 OutputSpec = ChainOutputSpec | PredictionOutputSpec
@@ -27,25 +30,13 @@ OUTPUT_SPEC: TypeAdapter[OutputSpec] = TypeAdapter(
 CARDS_SECONDS = 1
 POLL_MS = 1000
 READ_BYTES = 1 << 20
-"""Of frames or of an upload, from Redis at a time, so that a slow caller costs no memory."""
+"""The most that is read from Redis at a time, so that a slow caller costs no memory."""
 ORPHAN_SECONDS = 30
 """How long a caller waits with no worker alive, which is time for one to restart."""
-DETACHED_SHARE = 0.75
-"""Of Redis's budget, so that results that nobody collects cannot shut out streams."""
+ASYNC_SHARE = 0.75
+"""The share of Redis's budget that async jobs may fill. The rest is for callers who wait."""
 
-QUEUE_FULL = 429, "the queue is full: try again shortly"
-_REFUSALS = {
-    "queue": QUEUE_FULL,
-    "memory": (429, "there is no room for more frames: try again, and DELETE jobs once read"),
-    "huge": (422, "this job's frames would not fit in the server's room: lower size or hops"),
-    "reused": (422, "this Idempotency-Key was used for another request: make a new one"),
-}
-
-
-@dataclass(frozen=True)
-class Job:
-    id: str
-    prepared: PreparedJob
+QUEUE_FULL = "the queue is full: try again shortly"
 
 
 class Jobs:
@@ -53,63 +44,81 @@ class Jobs:
         self.settings, self.store = settings, ApiStore(settings.require_redis())
         self.closing_at = float("inf")
         """When this process must let its callers go."""
+        self._workers: list[Holdings] = []
         self._cards: Mapping[str, Card] = {}
         self._cards_until = 0.0
         self._sending_large = anyio.Lock()
 
     async def cards(self, fresh: bool = False) -> Mapping[str, Card]:
         if fresh or time.monotonic() > self._cards_until:
-            if (cards := await self.store.cards()) is None:
+            if not (workers := await self.store.holdings()):
                 raise Failure(503, "no worker is ready: wait for one, or start `hopmix worker`")
-            self._cards, self._cards_until = cards, time.monotonic() + CARDS_SECONDS
+            self._workers, self._cards = workers, on_offer(workers)
+            self._cards_until = time.monotonic() + CARDS_SECONDS
         return self._cards
+
+    async def card(self, model: str, kind: type[CardT]) -> CardT:
+        cards = await self.cards()
+        if model not in cards and any(model in worker.waiting for worker in self._workers):
+            raise _not_loaded(model)
+        return pick_card(cards, model, kind)
+
+    async def require_ready(self) -> None:
+        cards = await self.cards(fresh=True)
+        if missing := [name for w in self._workers for name in w.waiting if name not in cards]:
+            raise _not_loaded(missing[0])
 
     async def require_room(self) -> None:
         if await self.store.unfinished() >= self.settings.max_queue:
-            raise Failure(*QUEUE_FULL)
+            raise Failure(429, QUEUE_FULL)
 
     async def submit(
         self,
         job: str,
         prepared: PreparedJob | PreparedSearch,
-        sender: Sender,
-        detached: bool = False,
+        trace: Trace,
+        later: bool = False,
         retry: tuple[str, str] | None = None,
     ) -> str:
-        """Its id, or the one that `retry` stands for. A detached job outlives its caller."""
-        settings, file, spec = self.settings, prepared.file, prepared.spec
-        kept = file.seek(0, io.SEEK_END) if detached and spec.needs_upload else 0
-        submission = Submission(
-            id=job,
-            task=spec.task,
-            inputs=prepared.inputs,
+        """Returns the id of the job that answers, which with `retry` may be an earlier one.
+
+        `later` is for a caller who does not wait. `retry` is the digests of an Idempotency-Key and
+        of its request. With either, the job outlives its caller.
+        """
+        settings, file, spec, inputs = self.settings, prepared.file, prepared.spec, prepared.inputs
+        kept = file.seek(0, io.SEEK_END) if (later or retry) and spec.needs_upload else 0
+        input_bytes = sum(array.nbytes for array in inputs.values())
+        terms = Terms(
+            model=spec.task.model,
             spec=spec.model_dump_json(),
             upload_bytes=kept,
-            frame_bytes=spec.frame_bytes,
-            sender=sender,
-            retry=retry,
+            pixel_bytes=input_bytes + spec.task.hops * spec.frame_bytes,
+            deadline_seconds=settings.deadline_seconds,
+            keep_seconds=settings.keep_seconds,
+            max_jobs=settings.max_queue,
+            max_bytes=int(settings.max_redis_bytes * (ASYNC_SHARE if later else 1)),
+            retry=retry and keys.RETRY + retry[0],
+            fingerprint=retry and retry[1],
         )
-        room = int(settings.max_redis_bytes * (DETACHED_SHARE if detached else 1))
-        limits = Limits(settings.deadline_seconds, settings.keep_seconds, settings.max_queue, room)
+        route = "find" if spec.kind == "search" else trace.route
+        arguments = JobArguments(task=spec.task, request=trace.id, route=route, waiting=not later)
         file.seek(0)
-        if kept + submission.input_bytes <= READ_BYTES:
-            verdict, found = await self.store.submit(submission, file.read(kept), limits)
-        else:
-            async with self._sending_large:
-                verdict, found = await self.store.consider(submission, limits)
-                if verdict == "new":
-                    upload = await anyio.to_thread.run_sync(file.read, kept)
-                    verdict, found = await self.store.submit(submission, upload, limits)
-        return _unless_refused(verdict, found)
+        if kept + input_bytes <= READ_BYTES:
+            return _job_of(await self.store.submit(job, arguments, inputs, file.read(kept), terms))
+        async with self._sending_large:  # one at a time, and only if it will be accepted
+            if (verdict := await self.store.consider(job, terms)).name == "new":
+                upload = await anyio.to_thread.run_sync(file.read, kept)
+                verdict = await self.store.submit(job, arguments, inputs, upload, terms)
+        return _job_of(verdict)
 
     async def retried(self, retry: tuple[str, str]) -> str:
         """The job that an earlier try of this request made, or "" if none is kept."""
-        return _unless_refused(*await self.store.retried(*retry))
+        return _job_of(await self.store.retried(keys.RETRY + retry[0], retry[1]))
 
     async def look(self, job: str) -> JobStatus:
         if not (status := await self.store.look(job)):
-            kept = self.settings.keep_seconds
-            raise Failure(404, f"there is no such job: an ended one is kept for {kept} s")
+            kept = f"{self.settings.keep_seconds} s, or until new jobs need its room"
+            raise Failure(404, f"there is no such job: an ended one is kept for {kept}")
         return status
 
     async def upload(self, job: str) -> AsyncIterator[bytes]:
@@ -119,13 +128,14 @@ class Jobs:
             yield part
 
     async def follow(
-        self, job: str, prepared: PreparedJob | PreparedSearch, after: int = 0
+        self, job: str, frame_bytes: int, after: int = 0
     ) -> AsyncIterator[RawFrame | Done | None]:
         """The frames after that hop and then Done, with None for each second of waiting.
 
         It raises the Failure that means they will never come.
         """
-        count, attended = 1 + READ_BYTES // prepared.spec.frame_bytes, time.monotonic()
+        count = 2 + READ_BYTES // frame_bytes
+        looked = attended = time.monotonic()
         while time.monotonic() < self.closing_at:
             results = await self.store.read(job, after, count, POLL_MS)
             for result in results:
@@ -135,22 +145,37 @@ class Jobs:
                 if isinstance(result, Done):
                     return
                 after, attended = result.hop, time.monotonic()
-            if results:
+            if results and time.monotonic() - looked < POLL_MS / 1000:
                 continue
+            looked = time.monotonic()  # a look also keeps a slow reader's job from being evicted
             if not await self.store.look(job):
                 raise Failure(410, "the job was deleted, has expired or was lost: send it again")
             if await self.store.has_workers():
-                attended = time.monotonic()
-            elif time.monotonic() - attended > ORPHAN_SECONDS:
+                attended = looked
+            elif not results and looked - attended > ORPHAN_SECONDS:
                 raise Failure(503, "no worker is left to run the job: try again shortly")
             yield None
         raise Failure(503, "the server is stopping: try again")
 
 
-def _unless_refused(verdict: Verdict, job: str) -> str:
-    if verdict in _REFUSALS:
-        raise Failure(*_REFUSALS[verdict])
-    return job
+def _job_of(verdict: Verdict) -> str:
+    match verdict.name:
+        case "new" | "again":
+            return verdict.detail
+        case "queue":
+            raise Failure(429, QUEUE_FULL)
+        case "memory":
+            detail = "there is no room for more frames: try again, and DELETE jobs once read"
+            raise Failure(429, detail, retry_after=int(verdict.detail))
+        case "huge":
+            detail = "this job's frames would not fit in the server's room: lower size or hops"
+            raise Failure(422, detail)
+        case "reused":
+            raise Failure(422, "this Idempotency-Key was used for another request: make a new one")
+
+
+def _not_loaded(model: str) -> Failure:
+    return Failure(503, f"no worker has been able to load {model} yet: see their logs", 5)
 
 
 def new_id() -> str:

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from hopmix.app.settings import Settings
-from hopmix.models.card import Card
+from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.worker.metrics import HISTOGRAMS, SEPARATOR, Histogram
-from hopmix.worker.queue.store import Figures
+from hopmix.worker.queue.api_store import Figures
 
 Totals = dict[tuple[str, ...], float]
 """By their labels."""
@@ -33,7 +33,11 @@ class Exposition:
         totals: dict[str, Totals] = defaultdict(dict)
         # From 0, or `rate` would miss the first of a rare outcome.
         for model, card in self.cards.items():
-            route = "translate" if card.kind == "ganhopper" else "zero-pair"
+            match card:
+                case HopperCard():
+                    route = "translate"
+                case MixMatchCard():
+                    route = "zero-pair"
             totals["requests"] |= {(route, model, each): 0 for each in RARE_REQUESTS}
             totals["jobs"] |= {(model, each): 0 for each in RARE_JOBS}
         for field, total in sorted(figures.totals.items()):

@@ -1,33 +1,32 @@
-"""A job's frames as an HTTP response, in each format."""
+"""A job's frames as an HTTP response: a stream of events, or one file."""
 
 import logging
 import time
-import zipfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import IO, Any
 
-import anyio
 from fastapi import Request, Response
 
-from hopmix.app.api import streaming
+from hopmix.app.api import events, streaming
 from hopmix.app.api.context import Context
 from hopmix.app.api.errors import problem
-from hopmix.app.api.jobs import OUTPUT_SPEC, Job
-from hopmix.app.api.uploads import QUICK_PIXELS
-from hopmix.app.tasks import formats
-from hopmix.app.tasks.translate import PreparedChain
+from hopmix.app.api.jobs import OUTPUT_SPEC, PreparedJob
+from hopmix.app.tasks.formats import CHAIN_FORMATS
+from hopmix.app.tasks.frames import PreparedChain
+from hopmix.app.tasks.spool import FrameSpool
+from hopmix.app.tasks.zero_pair import PreparedPrediction
 from hopmix.models.card import MAX_HOPS
 from hopmix.models.errors import InputError
 from hopmix.worker import metrics
 from hopmix.worker.protocol import Done, Failure, RawFrame
-from hopmix.worker.queue.store import JobStatus
+from hopmix.worker.queue.api_store import JobStatus
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 15
-"""After which a stream says that it is waiting, or a proxy would close it."""
+"""After so long a silence a stream says that it is waiting, or a proxy would close it."""
 ENDED = MAX_HOPS + 1
 STREAM_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
@@ -36,61 +35,62 @@ def resumed_at(request: Request) -> int | None:
     """The hop that Last-Event-ID names."""
     if not (text := request.headers.get("last-event-id")):
         return None
-    if text not in (ids := [*map(str, range(MAX_HOPS + 1)), formats.LAST_ID]):
+    if text not in (ids := [*map(str, range(MAX_HOPS + 1)), events.LAST_ID]):
         raise InputError("Last-Event-ID is not the id of an event: give the last hop received")
     return ids.index(text)
 
 
 def describe(job: str, status: JobStatus) -> dict[str, Any]:
     about = {"job": job, "status": status.state, "frames": status.frames}
-    about |= OUTPUT_SPEC.validate_json(status.spec).opening()
+    about |= OUTPUT_SPEC.validate_json(status.spec).start_fields()
     if isinstance(status.end, Failure):
         return about | {"error": problem(status.end).model_dump()}
     return about | (_timings(status.end) if status.end else {})
 
 
 @dataclass(frozen=True)
-class Answer:
+class Responder:
     context: Context
-    job: Job
+    job: str
+    prepared: PreparedJob
     stopwatch: metrics.Stopwatch | None = None
-    """Of the request that made the job; a replay is not timed."""
+    """Only the request that made the job has one; a replay is not timed."""
     after: int | None = None
     """The hop at which a stream was cut."""
 
     async def whole(self) -> Response:
-        """In the format that was asked for."""
-        prepared = self.job.prepared
-        format = prepared.spec.format if isinstance(prepared, PreparedChain) else "last"
-        if format in ("ndjson", "sse"):
-            return self.stream(format == "sse")
-        return await self.context.unless_gone(partial(self._file, format))
+        """The response in the format that was asked for."""
+        match prepared := self.prepared:
+            case PreparedPrediction():
+                return await self.context.unless_gone(self._prediction)
+            case PreparedChain() if prepared.spec.chain_format.write:
+                return await self.context.unless_gone(partial(self._file, prepared))
+            case PreparedChain():
+                return self.stream(prepared.spec.format == "sse")
 
     def stream(self, sse: bool) -> Response:
         if self.after == ENDED:
             return Response(status_code=204)  # which stops an EventSource from reconnecting
-        media_type = formats.CHAIN_MEDIA_TYPES["sse" if sse else "ndjson"]
+        media_type = CHAIN_FORMATS["sse" if sse else "ndjson"].media_type
+        assert media_type
         return self.context.stream(self._events(sse), self._headers() | STREAM_HEADERS, media_type)
 
     async def frame(self, frame: RawFrame) -> Response:
-        body = await self._made(partial(self.job.prepared.body, frame))
-        return streaming.response(
-            body, self.job.prepared.spec.media_type, self._headers([frame.hybridness])
-        )
+        body = await self._encoded(partial(self.prepared.body, frame))
+        headers = self._headers(frame.readings[-1:])
+        return streaming.response(body, self.prepared.spec.media_type, headers)
 
     async def _events(self, sse: bool) -> AsyncIterator[bytes]:
-        event, spec = partial(formats.event, sse), self.job.prepared.spec
+        event, spec = partial(events.event, sse), self.prepared.spec
         if self.after is None:
-            yield event("start", {"job": self.job.id} | spec.opening())
+            yield event("start", {"job": self.job} | spec.start_fields())
         try:
             spoke = time.monotonic()
-            async for result in self.context.jobs.follow(
-                self.job.id, self.job.prepared, self.after or 0
-            ):
+            async for result in self._follow(self.after or 0):
                 if isinstance(result, RawFrame):
-                    body = await self._made(partial(self.job.prepared.body, result))
+                    body = await self._encoded(partial(self.prepared.body, result))
                     self._time(result)
-                    head, tail = formats.frame_event(sse, result, spec.media_type)
+                    head, tail = events.frame_event(sse, result, spec.media_type)
                     for chunk in streaming.in_base64(head, body, tail):
                         yield chunk
                 elif result:
@@ -106,63 +106,61 @@ class Answer:
                 log.exception("A stream failed")
             yield event("error", found.model_dump())
 
-    async def _file(self, format: str) -> Response:
-        """Once the job has ended, so that a failure gets its own status."""
-        readings, prepared = [], self.job.prepared
-        async for result in self.context.jobs.follow(self.job.id, self.job.prepared):
-            if isinstance(result, RawFrame):
-                readings.append((last := result).hybridness)
-                self._time(result)
-            elif result:
-                done = result
-        headers = self._headers(readings)
-        if format == "last" or not isinstance(prepared, PreparedChain):
-            body, media_type = (
-                await self._made(partial(prepared.body, last)),
-                prepared.spec.media_type,
-            )
-        elif format == "zip":
-            headers["Content-Disposition"] = 'attachment; filename="hops.zip"'
-            return self.context.stream(self._zipped(prepared, done), headers, "application/zip")
+    async def _prediction(self) -> Response:
+        frame, done = await self._last_frame()
+        response = await self.frame(frame)
+        self._ended(done)
+        return response
+
+    async def _file(self, prepared: PreparedChain) -> Response:
+        """It waits for the job's end, so that a failure gets its own status."""
+        format, frames = prepared.spec.chain_format, None
+        if format.only_last:
+            last, done = await self._last_frame()
         else:
-            body = await self._joined(prepared, len(readings))
-            media_type = "image/gif" if format == "gif" else prepared.spec.media_type
+            last, done = await self._collect(0, (frames := FrameSpool()).add)
+        parts, headers = prepared.write(frames or [last]), self._headers(last.readings)
+        media_type = format.media_type or prepared.spec.media_type
+        if format.in_parts:
+            headers["Content-Disposition"] = f'attachment; filename="hops{format.suffix}"'
+            return self.context.stream(self._parts(parts, done), headers, media_type)
+        body = await self._encoded(partial(b"".join, parts), 1 + done.hops * format.joined)
         self._ended(done)
         return streaming.response(body, media_type, headers)
 
-    async def _frames(self) -> AsyncIterator[RawFrame]:
-        async for result in self.context.jobs.follow(self.job.id, self.job.prepared):
+    async def _last_frame(self) -> tuple[RawFrame, Done]:
+        """No earlier frame leaves Redis."""
+        return await self._collect(self.prepared.spec.task.hops - 1, lambda _: None)
+
+    async def _collect(self, after: int, keep: Callable[[RawFrame], None]) -> tuple[RawFrame, Done]:
+        """Wait for the job's end, and give each frame after that hop to `keep`."""
+        last = None
+        async for result in self._follow(after):
             if isinstance(result, RawFrame):
-                yield result
+                self._time(last := result)
+                keep(result)
+            elif result:
+                done = result
+        # With `hops=auto` it may have ended before that hop.
+        return (last, done) if last else await self._collect(done.hops - 1, keep)
 
-    async def _zipped(self, prepared: PreparedChain, done: Done) -> AsyncIterator[bytes]:
-        with zipfile.ZipFile(pipe := streaming.Pipe(), "w") as archive:  # type: ignore[call-overload]
-            async for frame in self._frames():
-                body = await self._made(partial(prepared.body, frame))
-                name = formats.frame_name(frame.hop, prepared.spec.encoding)
-                with archive.open(zipfile.ZipInfo(name, time.localtime()[:6]), "w") as member:
-                    for chunk in streaming.chunks(body):
-                        member.write(chunk)
-                        yield pipe.drain()
+    async def _parts(self, parts: Iterator[bytes], done: Done) -> AsyncIterator[bytes]:
+        sent = True
+        while sent:
+            sent = False
+            for chunk in streaming.chunks(await self._encoded(lambda: next(parts, b""))):
+                sent = True
+                yield chunk
         self._ended(done)
-        yield pipe.drain()
 
-    async def _joined(self, prepared: PreparedChain, hops: int) -> IO[bytes]:
-        (width, height), (across, down) = prepared.spec.size, prepared.spec.task.size
-        async with self.context.uploads.lane((1 + hops) * max(width * height, across * down)):
-            frames = [frame async for frame in self._frames()]
-            return await anyio.to_thread.run_sync(
-                lambda: streaming.spooled(prepared.joined(frames))
-            )
+    def _follow(self, after: int) -> AsyncIterator[RawFrame | Done | None]:
+        return self.context.jobs.follow(self.job, self.prepared.spec.frame_bytes, after)
 
-    async def _made(self, make: Callable[[], bytes]) -> IO[bytes]:
-        began, spec = time.monotonic(), self.job.prepared.spec
-        width, height = spec.size
-        quick = spec.kind == "chain" and spec.encoding != "webp" and not spec.full
-        if quick and width * height <= QUICK_PIXELS:
-            body = streaming.spooled(make())
-        else:
-            body = await self.context.uploads.run(width * height, lambda: streaming.spooled(make()))
+    async def _encoded(self, make: Callable[[], bytes], pictures: int = 1) -> IO[bytes]:
+        """Run `make` off the event loop, in the lane for so many pictures at once."""
+        began, spec = time.monotonic(), self.prepared.spec
+        pixels = pictures * max(width * height for width, height in (spec.size, spec.task.size))
+        body = await self.context.uploads.run(pixels, lambda: streaming.spooled(make()))
         self.context.trace.observe(metrics.ENCODE, time.monotonic() - began)
         return body
 
@@ -176,9 +174,9 @@ class Answer:
         self.stopwatch.end(now := time.monotonic())
         return replace(done, total_ms=(now - self.stopwatch.began) * 1e3)
 
-    def _headers(self, readings: list[float | None] | None = None) -> dict[str, str]:
-        headers = self.job.prepared.spec.headers | {"X-Job": self.job.id}
-        if readings and readings[0] is not None:
+    def _headers(self, readings: Sequence[float] = ()) -> dict[str, str]:
+        headers = self.prepared.spec.headers | {"X-Job": self.job}
+        if readings:
             headers["X-Hybridness"] = ",".join(f"{reading:.3f}" for reading in readings)
         return headers
 

@@ -9,15 +9,17 @@ from pydantic import BaseModel, ConfigDict
 
 from hopmix.app.api.context import Context, ContextDep
 from hopmix.app.api.errors import PROBLEMS, Problem
-from hopmix.app.api.jobs import OUTPUT_SPEC, Job
-from hopmix.app.api.responses import Answer, describe, resumed_at
+from hopmix.app.api.jobs import OUTPUT_SPEC, PreparedJob
+from hopmix.app.api.responses import Responder, describe, resumed_at
 from hopmix.app.api.submit import prepare_chain, prepare_prediction, submit_upload, upload_schema
-from hopmix.app.api.uploads import IN_MEMORY_BYTES
 from hopmix.app.tasks import formats
-from hopmix.app.tasks.translate import ChainOptions, ChainRequest
-from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest
+from hopmix.app.tasks.options import ChainOptions, PredictionOptions
+from hopmix.app.tasks.spool import IN_MEMORY_BYTES
+from hopmix.app.tasks.translate import ChainRequest
+from hopmix.app.tasks.zero_pair import PredictionRequest
 from hopmix.models.card import MAX_HOPS, HopperCard, MixMatchCard
 from hopmix.models.files.open import PHOTO_NAMES
+from hopmix.models.files.photos import ENCODINGS
 from hopmix.worker.protocol import Failure, RawFrame
 
 router = APIRouter(responses=PROBLEMS)
@@ -41,8 +43,9 @@ def _answers(*media_types: str, accepted: bool = False) -> dict[int | str, dict[
     return {200: {"content": {media: {} for media in media_types}}, **(later if accepted else {})}  # type: ignore[dict-item]
 
 
-CHAIN_TYPES = [*formats.CHAIN_MEDIA_TYPES.values(), *formats.FRAME_MEDIA_TYPES]
-MAP_TYPES = [*formats.MAP_MEDIA_TYPES.values()]
+FRAME_TYPES = [f"image/{encoding}" for encoding in ENCODINGS]
+CHAIN_TYPES = [f.media_type for f in formats.CHAIN_FORMATS.values() if f.media_type] + FRAME_TYPES
+MAP_TYPES = [format.media_type for format in formats.MAP_FORMATS.values()]
 NO_MORE: dict[int | str, dict[str, Any]] = {204: {"description": "Last-Event-ID names the end"}}
 
 
@@ -108,13 +111,13 @@ async def events(
 ) -> Response:
     """The job's events so far and then as they come, as server-sent events."""
     after = resumed_at(context.request)
-    return Answer(context, await _reopened(context, job), after=after).stream(sse=True)
+    return Responder(context, job, await _reopened(context, job), after=after).stream(sse=True)
 
 
 @router.get(
     "/jobs/{job}/frames/{hop}",
     response_class=Response,
-    responses=_answers(*formats.FRAME_MEDIA_TYPES, *MAP_TYPES),
+    responses=_answers(*FRAME_TYPES, *MAP_TYPES),
 )
 async def frame(
     job: JobId, hop: Annotated[int, Path(ge=1, le=MAX_HOPS)], context: ContextDep
@@ -124,7 +127,7 @@ async def frame(
     results = await context.jobs.store.read(job, hop - 1, 1, None)
     if not results or not isinstance(results[0], RawFrame):
         raise Failure(404, f"the job has no frame {hop}: its status says how many it has made")
-    return await Answer(context, found).frame(results[0])
+    return await Responder(context, job, found).frame(results[0])
 
 
 @router.get(
@@ -132,10 +135,10 @@ async def frame(
 )
 async def result(job: JobId, context: ContextDep) -> Response:
     """What the POST would have answered without `respond-async`. It waits for the job."""
-    return await Answer(context, await _reopened(context, job)).whole()
+    return await Responder(context, job, await _reopened(context, job)).whole()
 
 
-async def _reopened(context: Context, job: str) -> Job:
+async def _reopened(context: Context, job: str) -> PreparedJob:
     """A job that any API process may have accepted."""
     context.trace.job, job_status = job, await context.jobs.look(job)
     spec = OUTPUT_SPEC.validate_json(job_status.spec)
@@ -149,4 +152,4 @@ async def _reopened(context: Context, job: str) -> Job:
             if isinstance(end := (await context.jobs.look(job)).end, Failure):
                 raise end
             raise Failure(409, "only its own caller can read this job: use Prefer: respond-async")
-    return await context.reopened(job, spec, file)
+    return await context.reopen(spec, file)

@@ -31,7 +31,9 @@ from hopmix.app.api.metrics import Exposition
 from hopmix.app.api.tracing import Tracing
 from hopmix.app.api.uploads import Uploads
 from hopmix.app.settings import Settings
+from hopmix.worker.holdings import on_offer
 from hopmix.worker.metrics import Tally
+from hopmix.worker.queue.connection import check_server
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ async def metrics(context: ContextDep) -> Response:
     with suppress(RedisError):
         await context.jobs.store.flush(context.trace.tally)
         figures = await context.jobs.store.figures()
-        cards = await context.jobs.store.cards()
+        cards = on_offer(await context.jobs.store.holdings())
     text = generate_latest(Exposition(figures, cards or {}, context.settings))
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -69,7 +71,7 @@ async def healthz() -> dict[str, str]:
 @public.get("/readyz", responses=PROBLEMS)
 async def readyz(context: ContextDep) -> dict[str, str]:
     """Redis answers, and a worker with its models loaded is making progress."""
-    await context.jobs.cards(fresh=True)
+    await context.jobs.require_ready()
     return {"status": "ready"}
 
 
@@ -140,6 +142,8 @@ class _Server(uvicorn.Server):
 
 def run_api(settings: Settings, fd: int | None) -> None:
     server = _Server(settings)
+    with suppress(RedisError):  # it may come up later, and until then requests get a 503
+        check_server(settings.require_redis())
     with listen(settings) if fd is None else socket.socket(fileno=fd) as listener:
         require_key(listener, settings)
         if fd is None:

@@ -14,24 +14,6 @@ CHUNK = 3 << 18
 """Bytes sent at a time: a multiple of 3, so that base64 needs no padding between them."""
 
 
-class Pipe:
-    """A file that cannot seek, so that a ZIP archive is written straight through."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-
-    def write(self, data: bytes) -> int:
-        self.parts.append(data)
-        return len(data)
-
-    def flush(self) -> None:
-        """zipfile asks for this."""
-
-    def drain(self) -> bytes:
-        parts, self.parts = self.parts, []
-        return b"".join(parts)
-
-
 def spooled(body: bytes) -> IO[bytes]:
     """A large body waits on disk."""
     if len(body) <= CHUNK:

@@ -15,16 +15,17 @@ from fastapi.responses import JSONResponse
 from redis import RedisError
 
 from hopmix.app.api.context import Context
-from hopmix.app.api.jobs import OUTPUT_SPEC, Job, PreparedJob, new_id
-from hopmix.app.api.responses import Answer, describe, resumed_at
-from hopmix.app.api.uploads import IN_MEMORY_BYTES, QUICK_PIXELS, Files, is_quick, read_upload
+from hopmix.app.api.jobs import OUTPUT_SPEC, PreparedJob, new_id
+from hopmix.app.api.responses import Responder, describe, resumed_at
+from hopmix.app.api.uploads import Files, reader_for
+from hopmix.app.tasks.frames import PreparedChain
 from hopmix.app.tasks.search import Choice, PreparedSearch
-from hopmix.app.tasks.translate import ChainRequest, PreparedChain
+from hopmix.app.tasks.spool import IN_MEMORY_BYTES
+from hopmix.app.tasks.translate import ChainRequest
 from hopmix.app.tasks.zero_pair import PredictionRequest, PreparedPrediction
-from hopmix.models.errors import InputError, TooManyPixels
+from hopmix.models.errors import InputError
 from hopmix.worker import metrics
 from hopmix.worker.protocol import Failure, RawFrame
-from hopmix.worker.queue.store import Sender
 
 MAX_KEY = 255
 
@@ -52,70 +53,62 @@ async def submit_upload(
             began = time.monotonic()
             retry = await anyio.to_thread.run_sync(_digests, key, request, files) if key else None
             # A repeat is answered before any work, which a full queue could refuse.
-            earlier = await jobs.retried(retry) if retry else None
-            prepared = None if earlier else await prepare(files)
+            job, new = await jobs.retried(retry) if retry else "", new_id()
+            prepared = None if job else await prepare(files)
         if deadline.cancelled_caught:
             raise Failure(
                 504, f"the upload was not received, read and searched in {seconds} s: try again"
             )
         if prepared:
-            job = Job(new_id(), prepared)
-            if not (detached := later or bool(key)):
-                context.cleanup.push_async_callback(_release, context, job.id)
-            sender = Sender(request=trace.id, route=trace.route, waiting=not later)
-            found = await jobs.submit(job.id, prepared, sender, detached, retry)
-            earlier = found if found != job.id else None
-        if earlier:  # the model may have changed since
-            spec = OUTPUT_SPEC.validate_json((await jobs.look(earlier)).spec)
-            job = await context.reopened(earlier, spec, files["image"])
-        trace.job = job.id
-        if job.prepared.rereads:
+            context.uploads.reserve(prepared.spec.spooled_bytes, context.cleanup)
+            if not (later or key):
+                context.cleanup.push_async_callback(_release, context, new)
+            job = await jobs.submit(new, prepared, trace, later, retry)
+        if not prepared or job != new:  # the model may have changed since the first try
+            spec = OUTPUT_SPEC.validate_json((await jobs.look(job)).spec)
+            prepared = await context.reopen(spec, files["image"])
+        trace.job = job
+        if prepared.reads_later:
             context.cleanup.push_async_exit(upload.pop_all())
 
     if later:
-        headers = {"Location": f"/jobs/{job.id}", "Preference-Applied": "respond-async"}
-        return JSONResponse(describe(job.id, await jobs.look(job.id)), 202, headers)
-    if earlier:
-        return await Answer(context, job, after=after).whole()
-    return await Answer(context, job, trace.stopwatch(began)).whole()
+        headers = {"Location": f"/jobs/{job}", "Preference-Applied": "respond-async"}
+        return JSONResponse(describe(job, await jobs.look(job)), 202, headers)
+    if job != new:
+        return await Responder(context, job, prepared, after=after).whole()
+    return await Responder(context, job, prepared, trace.stopwatch(began)).whole()
 
 
 async def prepare_chain(context: Context, asked: ChainRequest, files: Files) -> PreparedChain:
     file, choice = files["image"], None
-    decode = partial(_decoded, context, max_pixels=asked.max_pixels, quick=is_quick(file))
+    read = reader_for(file, pixels := await context.uploads.measure([file]))
     if asked.searches:
-        search = await decode(partial(asked.search, file, read=read_upload))
+        search = await _decoded(context, pixels, partial(asked.search, file, read))
         choice = await context.unless_gone(partial(_searched, context, search))
-    return await decode(partial(asked.prepare, file, read=read_upload, choice=choice))
+    return await _decoded(context, pixels, partial(asked.prepare, file, choice, read))
 
 
 async def prepare_prediction(
     context: Context, asked: PredictionRequest, files: Files
 ) -> PreparedPrediction:
-    return await _decoded(context, partial(asked.prepare, files), asked.max_pixels)
+    pixels = await context.uploads.measure(files.values())
+    return await _decoded(context, pixels, partial(asked.prepare, files))
 
 
 async def _searched(context: Context, search: PreparedSearch) -> Choice:
     """A short job of its own, so that a photo with no subject is refused before a stream starts."""
     job, jobs = new_id(), context.jobs
     try:
-        await jobs.submit(job, search, Sender(request=context.trace.id, route="find", waiting=True))
-        (answer,) = [each async for each in jobs.follow(job, search) if isinstance(each, RawFrame)]
+        await jobs.submit(job, search, context.trace)
+        results = [each async for each in jobs.follow(job, search.spec.frame_bytes)]
     finally:
         await _release(context, job)
-    return search.choose(answer)
+    return search.choose(next(each for each in results if isinstance(each, RawFrame)))
 
 
-async def _decoded(
-    context: Context, read: Callable[[int], Decoded], max_pixels: int, quick: bool = False
-) -> Decoded:
-    """`read` takes a limit on pixels. A `quick` file is first tried on the event loop."""
-    began, decoded = time.monotonic(), None
-    if quick:
-        with suppress(TooManyPixels):
-            decoded = read(min(QUICK_PIXELS, max_pixels))
-    if decoded is None:
-        decoded = await context.unless_gone(partial(context.uploads.decode, read, max_pixels))
+async def _decoded(context: Context, pixels: int, read: Callable[[], Decoded]) -> Decoded:
+    began = time.monotonic()
+    decoded = await context.unless_gone(partial(context.uploads.decode, pixels, read))
     context.trace.observe(metrics.DECODE, time.monotonic() - began)
     return decoded
 
@@ -127,7 +120,7 @@ async def _release(context: Context, job: str) -> None:
 
 
 def _digests(key: str, request: Request, files: Files) -> tuple[str, str]:
-    """Of the key, and of what is asked: the files, since a form's boundary changes each try."""
+    """Digests of the key and of the request. The files stand for a body, whose boundary varies."""
     asked: list[object] = [request.scope["path"], sorted(request.query_params.multi_items())]
     for name, file in sorted(files.items()):
         file.seek(0)

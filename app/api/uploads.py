@@ -1,9 +1,8 @@
 """Request bodies: received within the limits, and decoded within a bounded memory."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from io import BytesIO
 from multiprocessing import get_context
 from tempfile import SpooledTemporaryFile
@@ -15,18 +14,17 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from hopmix.app.settings import Settings
-from hopmix.models.errors import InputError, TooLarge, TooManyPixels
-from hopmix.models.files.open import MAX_PIXELS, first_bytes
+from hopmix.app.tasks.frames import Read
+from hopmix.app.tasks.spool import IN_MEMORY_BYTES
+from hopmix.models.errors import InputError, TooLarge
+from hopmix.models.files.open import MAX_PIXELS, first_bytes, pixels_in
 from hopmix.models.files.photos import Photo, read_photo
 from hopmix.worker.protocol import Failure
 
 T = TypeVar("T")
 Files = dict[str, IO[bytes]]
 
-IN_MEMORY_BYTES = 1 << 20
 IDLE_SECONDS = 30
-QUICK_PIXELS, QUICK_BYTES = 256 * 128, 1 << 16
-"""Such an image is read or written in less time than it takes to hand it to a thread."""
 LANES = {1_100_000: 4, 16_000_000: 2, MAX_PIXELS: 1}
 """Pixels, and how many images up to that size are decoded at once: small never waits for large."""
 
@@ -37,29 +35,32 @@ class Uploads:
         self.lanes = {pixels: anyio.CapacityLimiter(width) for pixels, width in LANES.items()}
         self.spooled = 0
 
-    def lane(self, pixels: int) -> anyio.CapacityLimiter:
-        """To be held while an image of this size is in memory."""
-        return self.lanes[self._lane(pixels)]
-
     async def run(self, pixels: int, work: Callable[[], T]) -> T:
         """Do `work` on an image of this size, off the event loop."""
-        return await anyio.to_thread.run_sync(work, limiter=self.lane(pixels))
+        return await anyio.to_thread.run_sync(work, limiter=self._lane(pixels))
 
-    async def decode(self, read: Callable[[int], T], max_pixels: int) -> T:
-        """Call `read` with a limit on pixels; a header that passes it names the lane to use."""
-        lane = self._lane(0)
-        while True:
-            if self.lanes[lane].statistics().tasks_waiting >= self.settings.max_queue:
-                raise Failure(429, "too many images are waiting to be read: try again shortly")
-            try:
-                return await self.run(lane, partial(read, min(lane, max_pixels)))
-            except TooManyPixels as error:
-                if error.pixels > max_pixels:
-                    raise TooManyPixels(*error.size, max_pixels) from None
-                lane = self._lane(error.pixels)
+    async def measure(self, files: Iterable[IO[bytes]]) -> int:
+        """The pixels of the largest file, by its header."""
+        return await self.run(0, lambda: max(map(pixels_in, files)))
 
-    def _lane(self, pixels: int) -> int:
-        return next((limit for limit in LANES if pixels <= limit), MAX_PIXELS)
+    async def decode(self, pixels: int, read: Callable[[], T]) -> T:
+        """`run`, unless too many images of this size are waiting already."""
+        if self._lane(pixels).statistics().tasks_waiting >= self.settings.max_queue:
+            raise Failure(429, "too many images are waiting to be read: try again shortly")
+        return await self.run(pixels, read)
+
+    def _lane(self, pixels: int) -> anyio.CapacityLimiter:
+        return self.lanes[next((limit for limit in LANES if pixels <= limit), MAX_PIXELS)]
+
+    def reserve(self, size: int, cleanup: AsyncExitStack) -> None:
+        """Count so many bytes of the temporary folder against its limit, until `cleanup`."""
+        if size > IN_MEMORY_BYTES and self.spooled + size > self.settings.max_spooled_bytes:
+            raise Failure(429, _NO_ROOM)
+        self.spooled += size
+        cleanup.callback(self._give_back, lambda: size)
+
+    def _give_back(self, size: Callable[[], int]) -> None:
+        self.spooled -= size()
 
     @asynccontextmanager
     async def receive(self, request: Request, optional: Sequence[str] = ()) -> AsyncIterator[Files]:
@@ -93,11 +94,7 @@ class Uploads:
     ) -> AsyncGenerator[bytes]:
         """An upload's chunks, counted against the limits until `cleanup`."""
         size = 0
-
-        def give_back() -> None:
-            self.spooled -= size
-
-        cleanup.callback(give_back)
+        cleanup.callback(self._give_back, lambda: size)
         while True:
             try:
                 with anyio.fail_after(IDLE_SECONDS):
@@ -111,7 +108,7 @@ class Uploads:
             size, self.spooled = size + len(chunk), self.spooled + len(chunk)
             self._check_size(size)
             if self.spooled > self.settings.max_spooled_bytes and size > IN_MEMORY_BYTES:
-                raise Failure(429, "too many large uploads are waiting: try again shortly")
+                raise Failure(429, _NO_ROOM)
             yield chunk
 
     def _check_size(self, size: int) -> None:
@@ -121,28 +118,20 @@ class Uploads:
             )
 
 
-def is_quick(file: IO[bytes]) -> bool:
-    """Whether it can be read on the event loop, if its header says that its pixels are few.
+def reader_for(file: IO[bytes], pixels: int) -> Read:
+    """`read_photo`, or for a very large WebP the same in a child process."""
+    is_huge_webp = pixels > list(LANES)[-2] and first_bytes(file)[8:12] == b"WEBP"
+    return _read_in_child if is_huge_webp else read_photo
 
-    Only a JPEG of one scan and a short header: more scans, metadata or PNG chunks can be slow.
-    """
+
+def _read_in_child(file: IO[bytes], **options: Any) -> Photo:
     file.seek(0)
-    data, scan = file.read(QUICK_BYTES + 1), b"\xff\xda"
-    small = len(data) <= QUICK_BYTES and data.startswith(b"\xff\xd8\xff")
-    return small and data.count(scan) == 1 and scan in data[:1024]
-
-
-def read_upload(file: IO[bytes], max_pixels: int, **options: Any) -> Photo:
-    """`read_photo`, kept from holding up the other streams."""
-    if max_pixels <= list(LANES)[-2] or first_bytes(file)[8:12] != b"WEBP":
-        return read_photo(file, max_pixels=max_pixels, **options)
     # Pillow holds the GIL while it decodes a WebP, which at this size takes over a second.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(
-            read_photo, BytesIO(file.read()), max_pixels=max_pixels, **options
-        ).result()
+        return pool.submit(read_photo, BytesIO(file.read()), **options).result()
 
 
+_NO_ROOM = "too many large uploads are waiting: try again shortly"
 _HOW = "send the file as the raw body, or as a field named image (curl -F image=@FILE)"
 
 

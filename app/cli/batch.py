@@ -12,16 +12,18 @@ from typing import Any
 
 from tqdm import tqdm
 
-from hopmix.app.cli.flags import given_flags
-from hopmix.app.cli.output_folder import Item, Outputs, Parts, opened_outputs
+from hopmix.app.cli.flags import given_flags, option_names
+from hopmix.app.cli.output_folder import Item, OutputFolder, Parts, open_output_folder
 from hopmix.app.client import AsyncClient, HopmixError
 from hopmix.app.settings import Settings, usable_cores
 from hopmix.app.tasks import formats
-from hopmix.app.tasks.translate import ChainOptions, ChainRequest
-from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest, split_route
+from hopmix.app.tasks.options import ChainOptions, PredictionOptions
+from hopmix.app.tasks.translate import ChainRequest
+from hopmix.app.tasks.zero_pair import PredictionRequest, split_route
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.files.listing import MAP_SUFFIXES, SUFFIXES
+from hopmix.models.files.photos import ENCODINGS
 from hopmix.models.schema import validated
 from hopmix.worker.protocol import Failure
 
@@ -55,14 +57,16 @@ async def _models(client: AsyncClient, args: argparse.Namespace) -> None:
 
 
 def _routes(card: Card) -> str:
-    if isinstance(card, MixMatchCard):
-        return f"predict {', '.join(card.modalities)}"
-    domains = (" ↔ " if card.reversible else " → ").join(card.domains)
-    return f"translate {domains}, {card.hops} × {card.size} px"
+    match card:
+        case MixMatchCard():
+            return f"predict {', '.join(card.modalities)}"
+        case HopperCard():
+            domains = (" ↔ " if card.reversible else " → ").join(card.domains)
+            return f"translate {domains}, {card.hops} × {card.size} px"
 
 
 async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
-    given = given_flags(args, *sorted(ChainOptions.model_fields.keys() - {"format"}))
+    given = given_flags(args, *option_names(ChainOptions))
     options = validated(ChainOptions, given)
     card = await client.card(options.model, HopperCard)
     ChainRequest.check(card, options, Settings.model_construct())
@@ -75,35 +79,34 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     async def picture(path: Path) -> Parts:
         yield "", await client.render(path, args.format, **given)
 
-    suffix = {"frames": "", "gif": ".gif"}.get(args.format, f".{encoding}".replace("jpeg", "jpg"))
-    make = frames if args.format == "frames" else picture
+    make, suffix = frames, ""
+    if format := formats.CHAIN_FORMATS.get(args.format):
+        make, suffix = picture, format.suffix or ENCODINGS[encoding].suffix
     kind = f"translate {args.format}{suffix}"
-    await each_file(args, make, SUFFIXES, kind, suffix, given | _maker(card))
+    await each_file(args, make, SUFFIXES, kind, suffix, given | _made_by(card))
 
 
 async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
-    given = given_flags(args, "model", "fov", "units_per_meter")
+    given = given_flags(args, *option_names(PredictionOptions))
     options = validated(PredictionOptions, given)
     card = await client.card(options.model, MixMatchCard)
     PredictionRequest.check(card, *split_route(args.route), options, Settings.model_construct())
 
+    format = formats.MAP_FORMATS[args.format]
+
     async def make(path: Path) -> Parts:
-        answer = await client.predict(args.route, path, **given)
-        yield (
-            "",
-            await asyncio.to_thread(formats.map_file, answer.array, answer.modality, args.format),
-        )
+        found = await client.predict(args.route, path, **given)
+        answer = formats.MapAnswer(found.array, found.modality, found.facts)
+        yield "", await asyncio.to_thread(format.write, answer)
 
-    suffix = ".npy" if args.format == "npy" else ".png"
+    suffix = format.suffix or ""
     kind = f"{args.route} {args.format}{suffix}"
-    await each_file(args, make, MAP_SUFFIXES, kind, suffix, given | _maker(card))
+    await each_file(args, make, MAP_SUFFIXES, kind, suffix, given | _made_by(card))
 
 
-def _maker(card: Card) -> dict[str, Any]:
+def _made_by(card: Card) -> dict[str, Any]:
     """The model and precision, recorded so that changing either redoes the output."""
     idle = {"description", "training", "quality"}
-    if isinstance(card, HopperCard) and not card.finder:
-        idle.add("finder")  # so that results from before there were finders still count
     model = card.model_dump_json(exclude=idle).encode()
     return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
 
@@ -118,7 +121,7 @@ async def each_file(
 ) -> None:
     if missing := [path for path in args.paths if not path.exists()]:
         raise InputError(f"there is no file or folder {missing[0]}")
-    with opened_outputs(args.out) as outputs:
+    with open_output_folder(args.out) as outputs:
         if not (items := outputs.plan(args.paths, suffixes, kind, suffix, options)):
             raise InputError(f"there are no images in {', '.join(map(str, args.paths))}")
         waiting = [item for item in items if not item.finished]
@@ -133,7 +136,7 @@ async def each_file(
     print(summary)
 
 
-async def _work(items: Sequence[Item], make: Make, outputs: Outputs, at_once: int) -> int:
+async def _work(items: Sequence[Item], make: Make, outputs: OutputFolder, at_once: int) -> int:
     """The number of files that failed."""
     queue, failed = iter(items), 0
 

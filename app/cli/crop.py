@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from hopmix.app.cli.batch import each_file
+from hopmix.app.cli.device import chosen_device
 from hopmix.app.cli.output_folder import Parts
 from hopmix.app.client.results import HopmixError
 from hopmix.models import folders, weights
@@ -19,7 +20,6 @@ from hopmix.models.ganhopper.finder import Finder, find
 from hopmix.models.ganhopper.framing import Square, read_square
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.ganhopper.subjects import search_size
-from hopmix.models.tensors import pick_device
 
 DEFAULT_SIZE = 256
 
@@ -27,7 +27,7 @@ DEFAULT_SIZE = 256
 def run(args: argparse.Namespace) -> None:
     path = folders.locate(args.model)
     spec, finder, size = _load(path)
-    finder.to(pick_device(args.device))
+    finder.to(chosen_device(args.device))
     size, counts = args.size or size, []
 
     def crops(source: Path) -> Iterator[bytes]:

@@ -20,6 +20,8 @@ from hopmix.models.errors import InputError
 from hopmix.models.files.listing import list_files
 
 LEDGER = ".hopmix.jsonl"
+MAX_STEM_BYTES = 240
+"""A file name has at most 255, and a number and a suffix may follow."""
 
 Parts = AsyncIterable[tuple[str, bytes]]
 """A result's files, each with what follows the result's name in its path."""
@@ -33,7 +35,8 @@ class Record:
     source: str
     kind: str
     """Tells apart the results of one input that can lie side by side."""
-    stamp: list[int] | None
+    stamp: str | None
+    """The digest of the input's content."""
     options: object
     digests: dict[str, str] = field(default_factory=dict, compare=False)
 
@@ -45,7 +48,7 @@ class Item:
     finished: bool
 
 
-class Outputs:
+class OutputFolder:
     def __init__(self, folder: Path, ledger: IO[str]) -> None:
         self.folder, self.ledger = folder.resolve(), ledger
         records = {}
@@ -96,8 +99,9 @@ class Outputs:
             record = Record(name, origin, kind, stamp, options)
             finished = bool(
                 old
+                and stamp
                 and replace(old, source=origin) == record
-                and all((self.folder / file).exists() for file in old.digests)
+                and all(os.path.lexists(self.folder / file) for file in old.digests)
             )
             items.append(Item(source, record, finished))
         return items
@@ -120,7 +124,10 @@ class Outputs:
         return inputs
 
     def _free_name(self, label: Path, suffix: str, taken: set[str]) -> str:
-        stem = label.with_suffix("").as_posix()
+        stem = label.stem
+        while len(os.fsencode(stem)) > MAX_STEM_BYTES:
+            stem = stem[:-1]
+        stem = label.with_name(stem).as_posix()
         names = (f"{stem}{number}{suffix}" for number in chain([""], (f"-{n}" for n in count(2))))
         while _alike(name := next(names)) in taken or os.path.lexists(self.folder / name):
             pass
@@ -153,23 +160,25 @@ class Outputs:
 
 
 @contextmanager
-def opened_outputs(folder: Path) -> Iterator[Outputs]:
+def open_output_folder(folder: Path) -> Iterator[OutputFolder]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / LEDGER).open("a+", errors="replace") as ledger:
         try:
             fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing to {folder}: choose another --out") from None
-        yield Outputs(folder, ledger)
+        yield OutputFolder(folder, ledger)
 
 
 def _place(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _stamp(path: Path) -> list[int] | None:
+def _stamp(path: Path) -> str | None:
     with suppress(OSError):  # reading it will say why
-        return [(status := path.stat()).st_size, status.st_mtime_ns]
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     return None
 
 

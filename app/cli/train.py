@@ -2,12 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hopmix.app.cli.device import limit_threads
 from hopmix.app.cli.flags import given_flags
 from hopmix.models import folders, weights
 from hopmix.models.card import Provenance
@@ -18,13 +20,14 @@ from hopmix.training.finder.trainer import FinderRecipe, FinderTrainer
 from hopmix.training.ganhopper import assemble
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.ganhopper.trainer import HopperTrainer
+from hopmix.training.mixmatch.data import pair_folders
 from hopmix.training.mixmatch.recipe import MixMatchRecipe
 from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.morph.recipe import MorphRecipe
 from hopmix.training.morph.trainer import MorphTrainer
 from hopmix.training.recipe import Base, load_recipe
 from hopmix.training.run import checkpoint, distributed
-from hopmix.training.run.checkpoint import START_AGAIN, Stored
+from hopmix.training.run.checkpoint import START_AGAIN, OtherRun, Stored
 from hopmix.training.run.fine_tune import Start, inherited_settings
 from hopmix.training.run.loop import Run, train
 from hopmix.training.run.trainer import Trainer
@@ -33,7 +36,17 @@ Prepare = Callable[[torch.device], Trainer]
 
 
 def run_training(args: Namespace) -> None:
+    limit_threads()
     out = args.out / folders.FINDER_RUN if args.method == "finder" else args.out
+    with distributed.joined(args.device) as device:
+        # A scheduler that repeats a killed command must not lose its progress to --overwrite.
+        if args.overwrite and distributed.gather(checkpoint.is_unfinished(out, args.typed))[0]:
+            with suppress(OtherRun):
+                return _train(Namespace(**vars(args) | {"overwrite": False}), out, device)
+        return _train(args, out, device)
+
+
+def _train(args: Namespace, out: Path, device: torch.device) -> None:
     stored = None if args.overwrite else checkpoint.stored_in(out)
     if stored and stored.method != args.method:
         raise InputError(f"the run in {out} trains a {stored.method} model: {START_AGAIN}")
@@ -59,13 +72,12 @@ def run_training(args: Namespace) -> None:
         ),
     )
     trainer = prepare(args, out, stored.recipe if stored else str(preset), start)
-    with distributed.joined(args.device) as device:
-        try:
-            train(partial(trainer, device), run)
-        except torch.OutOfMemoryError as error:
-            raise InputError(f"{device} ran out of memory: lower batch or size") from error
-        if args.method == "finder" and not distributed.rank():
-            assemble.attach_finder(args.out)
+    try:
+        train(partial(trainer, device), run)
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"{device} ran out of memory: lower batch or size") from error
+    if args.method == "finder" and not distributed.rank():
+        assemble.attach_finder(args.out)
 
 
 def _start(args: Namespace, stored: Stored | None) -> Start[Any] | None:
@@ -113,6 +125,7 @@ def _hopper(args: Namespace, out: Path, base: Base, start: Start[Any] | None) ->
 
 
 def _mixmatch(args: Namespace, out: Path, base: Base, start: Start[Any] | None) -> Prepare:
+    _require_outside(out, [*pair_folders(args.data), args.data / "test"])
     load = partial(
         load_recipe, MixMatchRecipe, base, args.recipe, args.set, defaults=_defaults(start)
     )

@@ -1,27 +1,29 @@
-"""The Python client: the same calls on a server, or in this process when there is no URL."""
+"""The Python client: the same calls on a server, or in this process when there is no URL.
+
+A call's `options` are those of its HTTP route: the fields of `ChainOptions` or `PredictionOptions`.
+"""
 
 import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
 from contextlib import aclosing, contextmanager
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from hopmix.app.client.in_process import Local
+from hopmix.app.client.in_process import InProcess
 from hopmix.app.client.inputs import Source, read_source
 from hopmix.app.client.remote import Remote
 from hopmix.app.client.results import Frame, HopmixError, Prediction
 from hopmix.app.settings import load_settings
-from hopmix.app.tasks.translate import ChainOptions
-from hopmix.app.tasks.zero_pair import PredictionOptions, split_route
+from hopmix.app.tasks.formats import CHAIN_FILES
+from hopmix.app.tasks.options import ChainOptions, PredictionOptions
+from hopmix.app.tasks.zero_pair import split_route
 from hopmix.models.card import Card, MixMatchCard
 from hopmix.models.errors import InputError
-from hopmix.models.files.photos import Box, Encoding
 from hopmix.models.schema import validated
 from hopmix.worker.protocol import CardT, Failure
 
 T = TypeVar("T")
-PictureFormat = Literal["last", "strip", "gif"]
 
 
 class Setup(TypedDict, total=False):
@@ -35,28 +37,6 @@ class Setup(TypedDict, total=False):
     precision: str | None
 
 
-class Translation(TypedDict, total=False):
-    """As POST /translate takes them. In process, `model` may also be a model's folder."""
-
-    hops: int | Literal["auto"] | None
-    model: str | os.PathLike[str]
-    to: str | None
-    size: int | None
-    crop: Box | Literal["auto", "none"] | None
-    subject: int | None
-    output: Literal["working", "full"]
-    encoding: Encoding | None
-
-
-class Camera(TypedDict, total=False):
-    """As POST /zero-pair takes them."""
-
-    model: str | os.PathLike[str]
-    fov: float | None
-    units_per_meter: float | None
-    alpha: float | None
-
-
 class AsyncClient:
     def __init__(self, url: str | None = None, **setup: Unpack[Setup]) -> None:
         own = {name: setup.get(name) for name in ("models", "device", "precision")}
@@ -66,8 +46,10 @@ class AsyncClient:
             if url and any(own.values()):
                 raise InputError("a server has its own models, device and precision: drop them")
             key = setup.get("key") or os.environ.get("HOPMIX_API_KEY")
-            self._backend = (
-                Remote(url, key, setup.get("patience", 120)) if url else Local(load_settings(own))
+            self._transport = (
+                Remote(url, key, setup.get("patience", 120))
+                if url
+                else InProcess(load_settings(own))
             )
 
     async def __aenter__(self) -> Self:
@@ -77,48 +59,44 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._backend.close()
+        await self._transport.close()
 
     async def models(self) -> dict[str, Card]:
         with _as_hopmix_errors():
-            return await self._backend.models()
+            return await self._transport.models()
 
     async def card(self, model: str, kind: type[CardT]) -> CardT:
         with _as_hopmix_errors():
-            return await self._backend.card(model, kind)
+            return await self._transport.card(model, kind)
 
-    async def translate(
-        self, image: Source, **options: Unpack[Translation]
-    ) -> AsyncGenerator[Frame]:
+    async def translate(self, image: Source, **options: Any) -> AsyncGenerator[Frame]:
         """Each hop's frame, as soon as it is made. Stopping early cancels the rest."""
         with _as_hopmix_errors():
             asked, data = _chain_options(options), await _read(image, is_photo=True)
-            async with aclosing(self._backend.frames(data, asked)) as frames:
+            async with aclosing(self._transport.frames(data, asked)) as frames:
                 async for frame in frames:
                     yield frame
 
-    async def render(
-        self, image: Source, format: PictureFormat = "last", **options: Unpack[Translation]
-    ) -> bytes:
-        """One file: the last frame alone, or the input and all frames as a strip or a GIF."""
+    async def render(self, image: Source, format: str = "last", **options: Any) -> bytes:
+        """One file: the `last` frame, a `strip` or `gif` of the input and frames, or a `zip`."""
         with _as_hopmix_errors():
-            if format not in ("last", "strip", "gif"):
-                raise InputError(f"format: choose last, strip or gif, not {format!r}")
+            if format not in CHAIN_FILES:
+                raise InputError(f"format: choose from {', '.join(CHAIN_FILES)}, not {format!r}")
             asked = _chain_options(options, format)
-            return await self._backend.picture(await _read(image, is_photo=True), asked)
+            return await self._transport.picture(await _read(image, is_photo=True), asked)
 
     async def predict(
-        self, route: str, image: Source, *, fuse: Source | None = None, **options: Unpack[Camera]
+        self, route: str, image: Source, *, fuse: Source | None = None, **options: Any
     ) -> Prediction:
         """Along a route such as `depth-to-seg`. `fuse` is an aligned photo of the same view."""
         with _as_hopmix_errors():
             source, target = split_route(route)
-            asked = validated(PredictionOptions, _named(options))
+            asked = validated(PredictionOptions, options)
             files = {"image": await _read(image, is_photo=False)}
             if fuse is not None:
                 card = await self.card(asked.model, MixMatchCard)
                 files[card.anchor] = await _read(fuse, is_photo=True)
-            return await self._backend.predict(source, target, files, asked)
+            return await self._transport.predict(source, target, files, asked)
 
 
 class Client:
@@ -153,7 +131,7 @@ class Client:
     def models(self) -> dict[str, Card]:
         return self._wait(self._client.models())
 
-    def translate(self, image: Source, **options: Unpack[Translation]) -> Generator[Frame]:
+    def translate(self, image: Source, **options: Any) -> Generator[Frame]:
         """Each hop's frame, as soon as it is made. Stopping early cancels the rest."""
         frames = self._client.translate(image, **options)
 
@@ -164,14 +142,12 @@ class Client:
         while frame := self._wait(following()):
             yield frame
 
-    def render(
-        self, image: Source, format: PictureFormat = "last", **options: Unpack[Translation]
-    ) -> bytes:
-        """One file: the last frame alone, or the input and all frames as a strip or a GIF."""
+    def render(self, image: Source, format: str = "last", **options: Any) -> bytes:
+        """One file: the `last` frame, a `strip` or `gif` of the input and frames, or a `zip`."""
         return self._wait(self._client.render(image, format, **options))
 
     def predict(
-        self, route: str, image: Source, *, fuse: Source | None = None, **options: Unpack[Camera]
+        self, route: str, image: Source, *, fuse: Source | None = None, **options: Any
     ) -> Prediction:
         """Along a route such as `depth-to-seg`. `fuse` is an aligned photo of the same view."""
         return self._wait(self._client.predict(route, image, fuse=fuse, **options))
@@ -187,16 +163,10 @@ class Client:
             future.cancel()  # after Ctrl-C
 
 
-def _chain_options(options: Translation, format: PictureFormat | None = None) -> ChainOptions:
-    crop = options.get("crop")
-    text = crop if crop is None or isinstance(crop, str) else ",".join(map(str, crop))
+def _chain_options(options: dict[str, Any], format: str | None = None) -> ChainOptions:
     if "format" in options:
         raise TypeError("translate gives frames: for a strip or a GIF, call render")
-    return validated(ChainOptions, {**_named(options), "crop": text, "format": format})
-
-
-def _named(options: Translation | Camera) -> dict[str, object]:
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    return validated(ChainOptions, {**options, "format": format})
 
 
 async def _read(source: Source, is_photo: bool) -> bytes:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from hopmix.app.client.results import Frame, Prediction
 from hopmix.app.settings import Settings
+from hopmix.app.tasks.frames import PreparedChain
+from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.search import PreparedSearch
-from hopmix.app.tasks.translate import ChainOptions, ChainRequest, PreparedChain
-from hopmix.app.tasks.zero_pair import PredictionOptions, PredictionRequest, PreparedPrediction
+from hopmix.app.tasks.translate import ChainRequest
+from hopmix.app.tasks.zero_pair import PredictionRequest, PreparedPrediction
 from hopmix.models import folders
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
@@ -21,17 +23,17 @@ from hopmix.worker.protocol import CardT, Failure, RawFrame, pick_card
 from hopmix.worker.scheduler import Chain, Step
 
 if TYPE_CHECKING:
-    from hopmix.worker.in_process import LocalWorker
+    from hopmix.worker.in_process import InProcessWorker
 
 T = TypeVar("T")
 
 
-class Local:
+class InProcess:
     """A model is loaded when it is first used, and torch with the first of them."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.worker: LocalWorker | None = None
+        self.worker: InProcessWorker | None = None
         self.loaded: dict[str, tuple[Card, Step]] = {}
         self.loading = threading.Lock()
         self.codecs = asyncio.Semaphore(min(4, settings.threads))  # each may hold a huge photo
@@ -66,9 +68,8 @@ class Local:
     async def picture(self, image: bytes, options: ChainOptions) -> bytes:
         prepared, step = await self._chain(image, options)
         frames = [frame async for frame in self._run(prepared, step)]
-        if prepared.spec.format == "last":
-            return await self._off_loop(partial(prepared.body, frames[-1]))
-        return await self._off_loop(partial(prepared.joined, frames))
+        parts = prepared.write(frames[-1:] if prepared.spec.chain_format.only_last else frames)
+        return await self._off_loop(partial(b"".join, parts))
 
     async def predict(
         self, source: str, target: str, files: Mapping[str, bytes], options: PredictionOptions
@@ -78,7 +79,7 @@ class Local:
         if extra := files.keys() - {"image", *asked.fusable}:
             raise InputError(f"{extra.pop()} cannot be fused on this route: leave it out")
         opened = {name: io.BytesIO(data) for name, data in files.items()}
-        prepared = await self._off_loop(partial(asked.prepare, opened, asked.max_pixels))
+        prepared = await self._off_loop(partial(asked.prepare, opened))
         (frame,) = [frame async for frame in self._run(prepared, step)]
         values = await self._off_loop(partial(prepared.values, frame))
         return Prediction(values, prepared.spec.target, prepared.spec.facts)
@@ -88,10 +89,10 @@ class Local:
         asked = ChainRequest.check(card, options, self.settings)
         file, choice = io.BytesIO(image), None
         if asked.searches:
-            search = await self._off_loop(partial(asked.search, file, asked.max_pixels))
+            search = await self._off_loop(partial(asked.search, file))
             (answer,) = [frame async for frame in self._run(search, step)]
             choice = search.choose(answer)
-        prepared = partial(asked.prepare, file, asked.max_pixels, choice=choice)
+        prepared = partial(asked.prepare, file, choice)
         return await self._off_loop(prepared), step
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
@@ -133,13 +134,13 @@ class Local:
     def _load(self, name: str) -> None:
         from hopmix.models import weights
         from hopmix.worker.engine.engine import Engine
-        from hopmix.worker.in_process import LocalWorker
+        from hopmix.worker.in_process import InProcessWorker
 
         with self.loading:
             if not self.worker:
                 own = self.settings
                 engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs)
-                self.worker = LocalWorker(engine, engine.scheduler(own.batch_pixels))
+                self.worker = InProcessWorker(engine, engine.scheduler(own.batch_pixels))
             if name not in self.loaded:
                 model = weights.load(self._path(name))
                 self.loaded[name] = model.card, self.worker.engine.load(model, lazily=True)

@@ -11,9 +11,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 from hopmix.models.errors import InputError
-from hopmix.models.files.icc import profile_of
+from hopmix.models.files.icc import DISPLAY_GAMMA, colour_space_of
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[Any]
 
@@ -41,15 +42,19 @@ def read_source(source: Source, is_photo: bool) -> bytes:
 
 
 def _of_image(image: Image.Image) -> bytes:
-    """With the profile and orientation that its own file had, so that both give one result."""
+    """With the colour space and orientation that its own file had, so that both give one result."""
     image.load()
     file, exif = io.BytesIO(), Image.Exif()
     with suppress(SyntaxError, ValueError, struct.error):  # broken EXIF turns nothing
         (own := Image.Exif()).load(image.info.get("exif", b""))
         exif[ExifTags.Base.Orientation] = own.get(ExifTags.Base.Orientation, 1)
-    about: dict[str, Any] = {"exif": exif, "icc_profile": profile_of(image)}
+    colours, chunks = colour_space_of(image.info), PngInfo()
+    about: dict[str, Any] = {"exif": exif, "icc_profile": colours.profile}
+    if colours.exponent != 1:
+        chunks.add(b"gAMA", round(1e5 / (DISPLAY_GAMMA * colours.exponent)).to_bytes(4))
+        about["icc_profile"] = None  # which would override it
     if image.mode in PNG_MODES:
-        image.save(file, "PNG", compress_level=1, **about)
+        image.save(file, "PNG", compress_level=1, pnginfo=chunks, **about)
     else:
         kept = image if image.mode in ("CMYK", "F", "I") else image.convert("RGBA")
         kept.save(file, "TIFF", compression="raw", **about)

@@ -16,14 +16,13 @@ import httpx2
 import numpy as np
 
 from hopmix.app.client.results import Frame, HopmixError, Prediction
+from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.search import Found
-from hopmix.app.tasks.translate import ChainOptions
-from hopmix.app.tasks.zero_pair import PredictionOptions
 from hopmix.models.card import CARD, Card, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.worker.protocol import CardT, pick_card
 
-PASSING = 408, 410, 429, 502, 503
+TRANSIENT = 408, 410, 429, 502, 503
 FACTS = "fov", "units_per_meter", "median_depth", "alpha"
 QUIET_SECONDS = 60
 """A stream speaks at least every 15 seconds, so one that is silent for this long has been cut."""
@@ -31,25 +30,25 @@ JOB_SECONDS = 900
 """An answer in one piece is silent until its job ends. Three times a server's usual deadline."""
 
 
-class _Setback(HopmixError):
-    """An error that may pass."""
+class _TransientError(HopmixError):
+    """An error after which the same request may succeed."""
 
     wait = 0.2
 
 
 class _Patience:
-    """Waits after each setback, until they have gone on for too long with no progress."""
+    """Waits after each error, until they have gone on for too long with no progress."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.since: float | None = None
 
-    async def wait(self, setback: _Setback) -> None:
+    async def wait(self, error: _TransientError) -> None:
         self.since = self.since or time.monotonic()
-        if (waited := time.monotonic() - self.since) + setback.wait > self.seconds:
-            raise HopmixError(setback.detail, setback.status) from setback.__cause__
+        if (waited := time.monotonic() - self.since) + error.wait > self.seconds:
+            raise HopmixError(error.detail, error.status) from error.__cause__
         # Spread out, so that callers who were refused together do not come back together.
-        await asyncio.sleep(max(setback.wait, min(waited / 4, 5)) * random.uniform(1, 1.5))
+        await asyncio.sleep(max(error.wait, min(waited / 4, 5)) * random.uniform(1, 1.5))
 
 
 class Remote:
@@ -119,8 +118,8 @@ class Remote:
                                 key = uuid.uuid4().hex  # the old one may replay this error
                                 raise _error(event["status"], event["detail"])
                     return
-                except _Setback as setback:
-                    await patience.wait(setback)
+                except _TransientError as error:
+                    await patience.wait(error)
         finally:
             self._delete(key)
 
@@ -138,7 +137,7 @@ class Remote:
                     parts = []
                 parts.append(rest)
         if event.get("event") != "done":
-            raise _Setback("the stream was cut", 503)
+            raise _TransientError("the stream was cut", 503)
 
     async def picture(self, image: bytes, options: ChainOptions) -> bytes:
         asked = {"content": image, "params": _query(options)}
@@ -169,8 +168,8 @@ class Remote:
                 async with self._open(method, path, timeout=timeout, **asked) as response:
                     await response.aread()
                     return response
-            except _Setback as setback:
-                await patience.wait(setback)
+            except _TransientError as error:
+                await patience.wait(error)
 
     @asynccontextmanager
     async def _open(self, method: str, path: str, **asked: Any) -> AsyncIterator[httpx2.Response]:
@@ -187,7 +186,7 @@ class Remote:
             detail = f"cannot reach {self.http.base_url} ({str(error) or type(error).__name__})"
             if not self.reached:
                 raise HopmixError(f"{detail}: check the URL, and that it runs", 503) from error
-            raise _Setback(detail, 503) from error
+            raise _TransientError(detail, 503) from error
 
     def _delete(self, key: str) -> None:
         """Free the job, or cancel it, without making the caller wait."""
@@ -206,7 +205,7 @@ def _query(options: ChainOptions | PredictionOptions, **changes: str) -> dict[st
 
 
 def _error(status: int, detail: str) -> HopmixError:
-    return (_Setback if status in PASSING else HopmixError)(detail, status)
+    return (_TransientError if status in TRANSIENT else HopmixError)(detail, status)
 
 
 def _refusal(response: httpx2.Response) -> HopmixError:
@@ -214,6 +213,9 @@ def _refusal(response: httpx2.Response) -> HopmixError:
     with suppress(ValueError, LookupError, TypeError):  # a proxy's own page
         detail = str(response.json()["detail"])
     error = _error(response.status_code, detail)
-    if isinstance(error, _Setback) and (wait := response.headers.get("retry-after", "")).isdigit():
+    if (
+        isinstance(error, _TransientError)
+        and (wait := response.headers.get("retry-after", "")).isdigit()
+    ):
         error.wait = int(wait)
     return error

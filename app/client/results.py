@@ -7,10 +7,8 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-from hopmix.app.tasks.formats import map_image
 from hopmix.app.tasks.search import Found
 from hopmix.models.files.photos import Encoding, encode
-from hopmix.models.files.preview import with_legend
 from hopmix.models.files.resize import Map
 from hopmix.models.modalities import Categorical, Modality
 
@@ -69,9 +67,9 @@ class Prediction:
     @property
     def image(self) -> Image.Image:
         """To save as a PNG: class ids with a palette, 16-bit millimetres, or RGB."""
-        return map_image(self.array, self.modality)
+        return self.modality.to_image(self.array)
 
     @property
     def preview(self) -> Image.Image:
         """In colour, with a legend."""
-        return with_legend(self.array, self.modality)
+        return self.modality.preview(self.array)

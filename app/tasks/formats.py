@@ -1,46 +1,157 @@
-"""Frames and maps as the bytes that callers get. Built from bare pixels, they carry no metadata."""
+"""The formats of an answer: one table for chains, and one for zero-pair predictions.
+
+The routes, the client and the command line all take their choices from these. Every file is built
+from bare pixels, so none carries an upload's metadata.
+"""
 
 import base64
 import io
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
-from pydantic_core import to_json
 
-from hopmix.models.files.maps import depth_image, label_image
-from hopmix.models.files.photos import Encoding, encode
-from hopmix.models.files.preview import picture, with_legend
+from hopmix.models.files.photos import ENCODINGS, Encoding, encode
 from hopmix.models.files.resize import Map
-from hopmix.models.modalities import Categorical, Metric, Modality
-from hopmix.worker.protocol import RawFrame
+from hopmix.models.modalities import Modality
 
-MapFormat = Literal["png", "preview", "json", "npy"]
-MAP_MEDIA_TYPES: dict[MapFormat, str] = {
-    "png": "image/png",
-    "preview": "image/png",
-    "json": "application/json",
-    "npy": "application/x-npy",
+
+class Frames(Protocol):
+    """What a chain's writer can ask for. Each frame is drawn only when it is reached."""
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+    def pictures(self) -> Iterator[Image.Image]:
+        """The input, and then each frame."""
+
+    def files(self) -> Iterator[tuple[int, bytes]]:
+        """Each frame's hop, and the frame in `encoding`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainFormat:
+    write: Callable[[Frames], Iterable[bytes]] | None = None
+    """Makes the file once the job has ended. A stream of events has none."""
+    media_type: str | None = None
+    suffix: str | None = None
+    """These two are those of the frames' encoding unless given."""
+    only_last: bool = False
+    """Whether it needs no frame but the last."""
+    in_parts: bool = False
+    """Whether `write` yields several parts, which are sent as they come."""
+    joined: bool = False
+    """Whether it holds the input and all frames at once, which then share the limit on pixels."""
+    side_by_side: bool = False
+    max_side: int | None = None
+    opaque: bool = False
+
+
+def _last(frames: Frames) -> Iterator[bytes]:
+    return (data for _, data in frames.files())
+
+
+def _strip(frames: Frames) -> Iterator[bytes]:
+    first, *_ = pictures = list(frames.pictures())
+    strip = Image.new(first.mode, (first.width * len(pictures), first.height))
+    for index, each in enumerate(pictures):
+        strip.paste(each, (index * first.width, 0))
+    yield encode(strip, frames.encoding)
+
+
+def _gif(frames: Frames) -> Iterator[bytes]:
+    """A loop that rests on its first and last pictures."""
+    first, *rest = frames.pictures()
+    file, times = io.BytesIO(), [700, *[250] * (len(rest) - 1), 1200]
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=times, loop=0)
+    yield file.getvalue()
+
+
+def _zip(frames: Frames) -> Iterator[bytes]:
+    with zipfile.ZipFile(pipe := _Pipe(), "w") as archive:  # type: ignore[call-overload]
+        for hop, data in frames.files():
+            name = frame_name(hop, frames.encoding)
+            archive.writestr(zipfile.ZipInfo(name, time.localtime()[:6]), data)
+            del data  # a large frame must not wait here on a slow caller
+            yield pipe.drain()
+    yield pipe.drain()
+
+
+CHAIN_FORMATS = {
+    "ndjson": ChainFormat(media_type="application/x-ndjson"),
+    "sse": ChainFormat(media_type="text/event-stream"),
+    "zip": ChainFormat(write=_zip, media_type="application/zip", suffix=".zip", in_parts=True),
+    "gif": ChainFormat(
+        write=_gif, media_type="image/gif", suffix=".gif", joined=True, max_side=65535, opaque=True
+    ),
+    "strip": ChainFormat(write=_strip, joined=True, side_by_side=True),
+    "last": ChainFormat(write=_last, only_last=True),
 }
-CHAIN_MEDIA_TYPES = {
-    "ndjson": "application/x-ndjson",
-    "sse": "text/event-stream",
-    "zip": "application/zip",
-    "gif": "image/gif",
+CHAIN_FILES = [name for name, format in CHAIN_FORMATS.items() if format.write]
+
+
+class MapAnswer(NamedTuple):
+    values: Map
+    """At the upload's size."""
+    modality: Modality
+    facts: Mapping[str, float]
+    coarse: Map | None = None
+    """The network's own output, which a client does not get."""
+
+
+class MapFormat(NamedTuple):
+    write: Callable[[MapAnswer], bytes]
+    media_type: str
+    suffix: str | None
+    """None if the command line cannot write it, since it needs the network's own output."""
+
+
+def _npy(answer: MapAnswer) -> bytes:
+    np.save(file := io.BytesIO(), answer.values)
+    return file.getvalue()
+
+
+def _png(answer: MapAnswer) -> bytes:
+    return encode(answer.modality.to_image(answer.values))
+
+
+def _preview(answer: MapAnswer) -> bytes:
+    return encode(answer.modality.preview(answer.values))
+
+
+def _json(answer: MapAnswer) -> bytes:
+    assert answer.coarse is not None
+    height, width = answer.values.shape[:2]
+    body = {
+        "width": width,
+        "height": height,
+        **answer.facts,
+        **answer.modality.summary(answer.values, answer.coarse),
+        "media_type": "image/png",
+        "image": base64.b64encode(_png(answer)).decode(),
+    }
+    return json.dumps(body).encode()
+
+
+MAP_FORMATS = {
+    "png": MapFormat(_png, "image/png", ".png"),
+    "preview": MapFormat(_preview, "image/png", ".png"),
+    "json": MapFormat(_json, "application/json", None),
+    "npy": MapFormat(_npy, "application/x-npy", ".npy"),
 }
-FRAME_MEDIA_TYPES = "image/png", "image/jpeg", "image/webp"
-LAST_ID = "done"
 
 
 def negotiate(accept: str) -> tuple[str, str | None]:
-    """The format, and perhaps the encoding, that an Accept header likes best."""
-    offers: dict[str, tuple[str, str | None]] = {"*/*": ("ndjson", None)}
-    offers |= {media: (format, None) for format, media in CHAIN_MEDIA_TYPES.items()}
-    offers |= {media: ("last", media.removeprefix("image/")) for media in FRAME_MEDIA_TYPES}
-    offers["image/*"] = "last", None
+    """The chain format, and perhaps the encoding, that an Accept header likes best."""
+    offers: dict[str, tuple[str, str | None]] = {"*/*": ("ndjson", None), "image/*": ("last", None)}
+    offers |= {f.media_type: (name, None) for name, f in CHAIN_FORMATS.items() if f.media_type}
+    offers |= {f"image/{encoding}": ("last", encoding) for encoding in ENCODINGS}
     liked = []
     for item in accept.lower().split(","):
         media, weight = item.split(";")[0].strip(), re.search(r";\s*q=(\d(\.\d*)?)", item)
@@ -49,84 +160,23 @@ def negotiate(accept: str) -> tuple[str, str | None]:
     return offers[max(liked, key=lambda each: each[:2])[2] if liked else "*/*"]
 
 
-def event(sse: bool, name: str, fields: Mapping[str, Any]) -> bytes:
-    """An event's id is its hop. An error has none, so that a caller can resume from before it."""
-    # In ASCII, since some clients also end a line at Unicode's separators.
-    text = to_json({"event": name, **fields}, ensure_ascii=True).decode()
-    if not sse:
-        return f"{text}\n".encode()
-    id = {"start": 0, "frame": fields.get("hop"), "done": LAST_ID}.get(name)
-    head = "" if id is None else f"id: {id}\n"
-    return f"{head}event: {name}\ndata: {text}\n\n".encode()
-
-
-def frame_event(sse: bool, frame: RawFrame, media_type: str) -> tuple[bytes, bytes]:
-    """What comes before the image's base64, and what comes after."""
-    hybridness = None if frame.hybridness is None else round(frame.hybridness, 3)
-    fields = {"hop": frame.hop, "hybridness": hybridness, "media_type": media_type, "image": "*"}
-    head, _, tail = event(sse, "frame", fields).rpartition(b"*")
-    return head, tail
-
-
-def joined(pictures: Sequence[Image.Image], format: str, encoding: Encoding) -> bytes:
-    """The pictures as an animation that rests on its first and last, or side by side."""
-    first, *rest = pictures
-    if format == "gif":
-        file, times = io.BytesIO(), [700, *[250] * (len(rest) - 1), 1200]
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=times, loop=0)
-        return file.getvalue()
-    strip = Image.new(first.mode, (first.width * len(pictures), first.height))
-    for index, each in enumerate(pictures):
-        strip.paste(each, (index * first.width, 0))
-    return encode(strip, encoding)
-
-
 def frame_name(hop: int, encoding: str) -> str:
     return f"hop-{hop:02}.{encoding}"
 
 
-def map_image(values: Map, modality: Modality) -> Image.Image:
-    """What a PNG holds without loss."""
-    if isinstance(modality, Categorical):
-        return label_image(values, modality)
-    return depth_image(values) if isinstance(modality, Metric) else picture(values, modality)
+class _Pipe:
+    """A file that cannot seek, so that a ZIP archive is written straight through."""
 
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
 
-def map_file(values: Map, modality: Modality, format: MapFormat) -> bytes:
-    if format == "npy":
-        np.save(file := io.BytesIO(), values)
-        return file.getvalue()
-    return encode((with_legend if format == "preview" else map_image)(values, modality))
+    def write(self, data: bytes) -> int:
+        self.parts.append(data)
+        return len(data)
 
+    def flush(self) -> None:
+        """zipfile asks for this."""
 
-def map_json(values: Map, answer: Map, modality: Modality, facts: Mapping[str, float]) -> bytes:
-    """`values` is the map at the upload's size, and `answer` the network's own output."""
-    image = map_image(values, modality)
-    body: dict[str, Any] = {"width": image.width, "height": image.height, **facts}
-    if isinstance(modality, Categorical):
-        body["classes"] = _classes(image, answer, modality)
-    elif isinstance(modality, Metric):
-        spread = np.quantile(answer, [0, 0.5, 1]).astype(float).round(3).tolist()
-        body["metres"] = dict(zip(("min", "median", "max"), spread, strict=True))
-    body |= {"media_type": "image/png", "image": base64.b64encode(encode(image)).decode()}
-    return json.dumps(body).encode()
-
-
-def _classes(labels: Image.Image, chances: Map, modality: Categorical) -> list[dict[str, Any]]:
-    """The classes present, largest first. Confidence is a class's mean probability where it won."""
-    winners, counts = chances.argmax(2), labels.histogram()
-    classes = []
-    for index in sorted(np.flatnonzero(counts).tolist(), key=lambda index: -counts[index]):
-        won = chances[..., index][winners == index]
-        classes.append(
-            {
-                "id": index,
-                "name": modality.classes[index],
-                "colour": f"#{bytes(modality.colours[index]).hex()}",
-                "share": counts[index] / sum(counts),
-                "confidence": round(
-                    float(won.mean(dtype=float) if won.size else chances[..., index].max()), 3
-                ),
-            }
-        )
-    return classes
+    def drain(self) -> bytes:
+        parts, self.parts = self.parts, []
+        return b"".join(parts)

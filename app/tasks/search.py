@@ -7,7 +7,8 @@ import numpy as np
 
 from hopmix.models.card import Landmarks
 from hopmix.models.errors import InputError
-from hopmix.models.files.photos import Box, Photo, Size
+from hopmix.models.files.photos import Box, Photo
+from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper import subjects
 from hopmix.models.ganhopper.framing import Square
 from hopmix.models.schema import Schema

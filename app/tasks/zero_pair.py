@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any, Literal, Self
 
-from pydantic import Field
-
 from hopmix.app.settings import Settings
-from hopmix.app.tasks import formats
-from hopmix.models.card import MAX_FOV, MIN_FOV, MixMatchCard
+from hopmix.app.tasks.formats import MAP_FORMATS, MapAnswer
+from hopmix.app.tasks.options import MapFormatName, PredictionOptions
+from hopmix.models.card import MixMatchCard
 from hopmix.models.errors import InputError
-from hopmix.models.files.maps import check_depth, read_depth, read_labels
 from hopmix.models.files.open import MAX_PIXELS
-from hopmix.models.files.photos import Size, read_photo
-from hopmix.models.files.resize import Map, picture_map, resize_map, same_shape, size_of
-from hopmix.models.mixmatch.upsample import restore
-from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
+from hopmix.models.files.raster import Size
+from hopmix.models.files.resize import Map, same_shape, size_of
+from hopmix.models.mixmatch.view import working_view
+from hopmix.models.modalities import Metric, Modality
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Failure, Inputs, PredictionTask, RawFrame
 
@@ -23,35 +21,15 @@ KEPT_PIXELS = 1_000_000
 """A larger upload is decoded again for its edges, so that it waits on disk and not in memory."""
 
 
-class PredictionOptions(Schema):
-    model: str = Field("indoor", description="A name from /models")
-    format: formats.MapFormat = "png"
-    fov: float | None = Field(
-        None,
-        ge=MIN_FOV,
-        le=MAX_FOV,
-        description="The camera's horizontal field of view in degrees. Default: the model's",
-    )
-    units_per_meter: float | None = Field(
-        None,
-        ge=1e-9,
-        le=1e9,
-        description="Of the depth map. Default: 1000 for integers, 1 for floats",
-    )
-    alpha: float | None = Field(
-        None, ge=0, le=1, description="The weight of `image` against `rgb`. Default: the model's"
-    )
-
-
 class PredictionOutputSpec(Schema):
-    """All that any process needs, beside the upload, to show a job's answer."""
+    """All that any process needs, apart from the upload, to show a job's answer."""
 
     kind: Literal["prediction"] = "prediction"
     task: PredictionTask
     source: Modality
     target: Modality
     size: Size
-    format: formats.MapFormat
+    format: MapFormatName
     units_per_meter: float | None
     facts: dict[str, float]
     """What was assumed and read, which the answer echoes."""
@@ -66,15 +44,19 @@ class PredictionOutputSpec(Schema):
         return max(4, 2 * self.target.channels) * self.task.size[0] * self.task.size[1]
 
     @property
+    def spooled_bytes(self) -> int:
+        return 0
+
+    @property
     def media_type(self) -> str:
-        return formats.MAP_MEDIA_TYPES[self.format]
+        return MAP_FORMATS[self.format].media_type
 
     @property
     def headers(self) -> dict[str, str]:
         facts = {f"X-{k.replace('_', '-').title()}": f"{v:g}" for k, v in self.facts.items()}
         return facts | {"X-Digest": self.task.digest}
 
-    def opening(self) -> dict[str, Any]:
+    def start_fields(self) -> dict[str, Any]:
         named = self.task.model_dump(include={"model", "digest", "source", "target", "hops"})
         return named | {"width": self.size[0], "height": self.size[1]} | self.facts
 
@@ -90,26 +72,25 @@ class PreparedPrediction:
     guide: Map | None
 
     @property
-    def rereads(self) -> bool:
+    def reads_later(self) -> bool:
         return self.guide is None
 
     def values(self, frame: RawFrame) -> Map:
         """The answer at the upload's size."""
         spec, guide = self.spec, self.guide
         if guide is None:
-            guide, _ = _read(self.file, spec.source, spec.units_per_meter)
-        return restore(frame.values, spec.target, guide, spec.source)
+            guide, _ = spec.source.read_upload(self.file, MAX_PIXELS, spec.units_per_meter)
+        return spec.target.restore(frame.values, guide, spec.source)
 
     def body(self, frame: RawFrame) -> bytes:
-        spec, values = self.spec, self.values(frame)
-        if spec.format == "json":
-            return formats.map_json(values, frame.values, spec.target, spec.facts)
-        return formats.map_file(values, spec.target, spec.format)
+        spec = self.spec
+        answer = MapAnswer(self.values(frame), spec.target, spec.facts, frame.values)
+        return MAP_FORMATS[spec.format].write(answer)
 
 
 @dataclass(frozen=True)
 class PredictionRequest:
-    """A route and options that suit their model."""
+    """A route and options that have been checked against their model."""
 
     card: MixMatchCard
     source: str
@@ -144,30 +125,27 @@ class PredictionRequest:
         """The second file that may be sent."""
         return [] if self.card.anchor in (self.source, self.target) else [self.card.anchor]
 
-    def prepare(self, files: Mapping[str, IO[bytes]], max_pixels: int) -> PreparedPrediction:
+    def prepare(self, files: Mapping[str, IO[bytes]]) -> PreparedPrediction:
         card, options, source = self.card, self.options, self.card.modalities[self.source]
-        values, facts = _read(files["image"], source, options.units_per_meter, max_pixels)
-        size = size_of(values)
-        tangents = card.tangents(size, options.fov)
-        working = card.working_size(tangents)
-        inputs = {"image": resize_map(values, source, working)}
+        values, facts = source.read_upload(files["image"], self.max_pixels, options.units_per_meter)
+        size, photo = size_of(values), None
         facts["fov"] = options.fov or card.fov
         if len(files) > 1:
-            photo = self._second(files[card.anchor], size, max_pixels)
-            inputs["anchor"] = resize_map(photo, card.modalities[card.anchor], working)
+            photo = self._second(files[card.anchor], size)
             facts["alpha"] = card.alpha if options.alpha is None else options.alpha
         elif options.alpha is not None:
             raise InputError(
                 f"alpha weighs a second field named {card.anchor}: send one, or drop alpha"
             )
 
+        view = working_view(card, self.source, values, options.fov, photo)
         task = PredictionTask(
             model=options.model,
             digest=card.digest,
-            size=working,
+            size=view.size,
             source=self.source,
             target=self.target,
-            tangents=tangents,
+            tangents=view.tangents,
             alpha=facts.get("alpha"),
         )
         spec = PredictionOutputSpec(
@@ -180,12 +158,12 @@ class PredictionRequest:
             facts=facts,
         )
         guide = values if size[0] * size[1] <= KEPT_PIXELS else None
-        return PreparedPrediction(spec, files["image"], inputs, guide)
+        return PreparedPrediction(spec, files["image"], view.inputs, guide)
 
-    def _second(self, file: IO[bytes], size: Size, max_pixels: int) -> Map:
+    def _second(self, file: IO[bytes], size: Size) -> Map:
         anchor = self.card.anchor
         try:
-            photo, _ = _read(file, self.card.modalities[anchor], None, max_pixels)
+            photo, _ = self.card.modalities[anchor].read_upload(file, self.max_pixels)
         except InputError as error:
             error.args = (f"in the field {anchor}, {error}",)
             raise
@@ -202,20 +180,3 @@ def split_route(route: str) -> tuple[str, str]:
     if not (source and target):
         raise InputError(f"a route reads like depth-to-seg, and {route!r} does not")
     return source, target
-
-
-def _read(
-    file: IO[bytes], modality: Modality, units_per_meter: float | None, max_pixels: int = MAX_PIXELS
-) -> tuple[Map, dict[str, float]]:
-    if isinstance(modality, Metric):
-        depth, units = read_depth(file, units_per_meter, max_pixels)
-        median = check_depth(depth, modality, units, stated=bool(units_per_meter))
-        return depth, {"units_per_meter": units, "median_depth": round(median, 3)}
-    if isinstance(modality, Categorical):
-        labels = read_labels(file, modality, max_pixels)
-        if (labels == UNLABELLED).all():
-            raise InputError(
-                "the label map is all unlabelled: use the class ids that /models lists"
-            )
-        return labels, {}
-    return picture_map(read_photo(file, max_pixels=max_pixels).image, modality.channels), {}

@@ -6,13 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from hopmix.models.errors import InputError
-from hopmix.models.files.open import first_bytes, looks_like_photo
+from hopmix.models.files.open import PHOTO_FORMATS, decoder_for, first_bytes
 
 SUFFIXES = {
     ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png",
     ".tif", ".tiff", ".webp",
 }  # fmt: skip
-MAP_SUFFIXES = SUFFIXES | {".npy", ".pgm"}
+MAP_SUFFIXES = SUFFIXES | {".exr", ".npy", ".npz", ".pgm"}
 
 
 def list_files(folder: Path, suffixes: Set[str] = SUFFIXES) -> list[Path]:
@@ -39,5 +39,5 @@ def _holds_image(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return looks_like_photo(first_bytes(file))
+                return bool(decoder_for(first_bytes(file), PHOTO_FORMATS))
     return False

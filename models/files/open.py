@@ -1,115 +1,102 @@
-"""Opening image files by their content, and saying plainly why one cannot be used."""
+"""Knowing a file by its content, and saying plainly why one cannot be used."""
 
-import struct
-import warnings
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO
 
-import pillow_heif
-from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL.AvifImagePlugin import AvifImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
-from hopmix.models.errors import InputError, TooLarge, TooManyPixels, UnsupportedFormat
-from hopmix.models.files import tiff
+from hopmix.models.errors import InputError, TooManyPixels, UnsupportedFormat
+from hopmix.models.files.arrays import ExrDecoder, NpyDecoder, NpzDecoder, PgmDecoder
+from hopmix.models.files.decoders import DAMAGE, Decoder, HeifDecoder, PillowDecoder
+from hopmix.models.files.tiff import TiffDecoder
+
+Formats = Mapping[bytes, Callable[[IO[bytes]], Decoder]]
+"""Decoders, by a pattern for the first bytes of their files."""
 
 MAX_PIXELS = 120_000_000
-PHOTO_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF")
 PHOTO_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
-NPY_MAGIC = b"\x93NUMPY"
-
-_IMAGE_MAGIC = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *tiff.MAGIC)
-_IMAGE_BRANDS = (b"WEBP", b"avif", b"avis", b"heic", b"heix", b"mif1")
+PHOTO_FORMATS: Formats = {
+    rb"\xff\xd8\xff": partial(PillowDecoder, JpegImageFile),
+    rb"\x89PNG": partial(PillowDecoder, PngImageFile),
+    rb"RIFF....WEBP": partial(PillowDecoder, WebPImageFile),
+    rb"....ftyp(m[is]f1.{4,24}?)?avi[fs]": partial(PillowDecoder, AvifImageFile),
+    rb"....ftyp(he[iv][cxms]|m[is]f1)": HeifDecoder,
+    rb"II[*+]\0|MM\0[*+]": TiffDecoder,
+    rb"BM.*\0": partial(PillowDecoder, BmpImageFile),  # and not a note that begins "BMI"
+    rb"GIF8": partial(PillowDecoder, GifImageFile),
+}
+MAP_FORMATS: Formats = {
+    **PHOTO_FORMATS,
+    rb"\x93NUMPY": NpyDecoder,
+    rb"PK\x03\x04.*\.npy": NpzDecoder,
+    rb"v/1\x01": ExrDecoder,
+    rb"P[25]\s": PgmDecoder,
+}
+LFS_POINTER = rb"version https://git-lfs"
 _STRANGERS = {
-    (b"{", b"["): "JSON (send the file's own bytes, not base64 or a URL)",
-    (b"data:", b"http://", b"https://"): "a URL (send the file's own bytes)",
-    (b"%PDF",): "a PDF",
-    (b"%!PS", b"\xc5\xd0\xd3\xc6"): "EPS",
-    (b"<",): "SVG or other markup",
-    (NPY_MAGIC,): "a NumPy array",
-    (b"P2", b"P3", b"P5", b"P6"): "a PGM or PPM",
+    rb"[{\[]": "JSON (send the file's own bytes, not base64 or a URL)",
+    rb"data:|https?://": "a URL (send the file's own bytes)",
+    LFS_POINTER: "a Git LFS pointer (run `git lfs pull` to get the file itself)",
+    rb"%PDF": "a PDF",
+    rb"%!PS|\xc5\xd0\xd3\xc6": "EPS",
+    rb"<": "SVG or other markup",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"PK\x03\x04": "a ZIP archive",
+    rb"v/1\x01": "OpenEXR",
+    rb"P[2356]": "a PGM or PPM",
 }
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-# What Pillow's plug-ins raise on damaged input.
-_DAMAGE = (
-    OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, LookupError,
-    OverflowError, struct.error,
-)  # fmt: skip
-
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-# Pillow warns from 89 megapixels; `opened` has its own limit.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def first_bytes(file: IO[bytes]) -> bytes:
     file.seek(0)
-    head = file.read(64)
+    head = file.read(256)
     file.seek(0)
     return head
 
 
-def looks_like_photo(head: bytes) -> bool:
-    bitmap = head.startswith(b"BM") and b"\0" in head  # and not a note that begins "BMI"
-    return bitmap or head.startswith(_IMAGE_MAGIC) or head[8:12] in _IMAGE_BRANDS
+def decoder_for(head: bytes, formats: Formats) -> Callable[[IO[bytes]], Decoder] | None:
+    return next((make for magic, make in formats.items() if re.match(magic, head, re.S)), None)
 
 
 @contextmanager
-def opened(
-    file: IO[bytes], max_pixels: int, formats: tuple[str, ...], accepted: str
-) -> Iterator[Image.Image]:
-    """The image, with only its header read. Damage met inside the block is an InputError too."""
+def opened(file: IO[bytes], max_pixels: int, formats: Formats, accepted: str) -> Iterator[Decoder]:
+    """The file with only its header read. Damage met inside the block is an InputError too."""
+    if not (make := decoder_for(head := first_bytes(file), formats)):
+        raise _refusal(head, accepted)
     try:
-        file.seek(0)
-        image = Image.open(file, formats=formats)
-        if image.width * image.height > max_pixels:
-            raise TooManyPixels(*image.size, max_pixels)
-        if isinstance(image, TiffImagePlugin.TiffImageFile):
-            tiff.prepare(image)
-        yield image
+        decoder = make(file)
+        width, height = decoder.size
+        if min(width, height) < 1:
+            raise ValueError("it has no pixels")
+        if width * height > max_pixels:
+            raise TooManyPixels(width, height, max_pixels)
+        yield decoder
     except InputError:
         raise
-    except Image.DecompressionBombError:
-        raise TooLarge(
-            f"the image's header claims far more than the limit of {MAX_PIXELS / 1e6:g} "
-            "megapixels: shrink it first"
-        ) from None
-    except UnidentifiedImageError:
-        raise _refusal(file, accepted) from None
-    except _DAMAGE as error:
-        raise InputError(f"the image is truncated or damaged ({error}): save it again") from error
+    except DAMAGE as error:
+        raise InputError(f"the file is truncated or damaged ({error}): save it again") from error
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What makes a loaded image upright. Pillow has already turned a TIFF, and libheif a HEIC."""
-    for key in ("xmp", "XML:com.adobe.xmp"):
-        image.info.pop(key, None)  # Pillow would fall back on its orientation, which viewers ignore
-    with suppress(*_DAMAGE):  # a viewer shows a photo whose EXIF is broken, as it is stored
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
+def pixels_in(file: IO[bytes]) -> int:
+    """By its header. A file that will be refused before it is decoded has 0."""
+    with suppress(InputError), opened(file, MAX_PIXELS, MAP_FORMATS, "") as decoder:
+        return decoder.size[0] * decoder.size[1]
+    return 0
 
 
-def upright(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
-    return image if turn is None else image.transpose(turn)
-
-
-def _refusal(file: IO[bytes], accepted: str) -> InputError:
-    head = first_bytes(file)
+def _refusal(head: bytes, accepted: str) -> InputError:
     if not head:
         return InputError(f"the file is empty: send {accepted}")
-    if head.startswith(tiff.MAGIC):
-        with suppress(*_DAMAGE):
-            return tiff.refusal(file, head)
-    if looks_like_photo(head):
-        return InputError("the image is truncated or damaged in its header: save it again")
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    seen = next((name for magic, name in _STRANGERS.items() if text.startswith(magic)), None)
+    seen = next((name for magic, name in _STRANGERS.items() if re.match(magic, text)), None)
     return UnsupportedFormat(
         f"the file is {seen or 'not an image of a known kind'}: use {accepted}"
     )

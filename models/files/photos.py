@@ -3,58 +3,39 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from hopmix.models.errors import InputError
-from hopmix.models.files.high_bit_depth import (
-    Window,
-    deep_values,
-    is_deep_grey,
-    raw_mode,
-    to_eight_bits,
-)
-from hopmix.models.files.icc import profile_of, to_srgb
-from hopmix.models.files.open import (
-    MAX_PIXELS,
-    PHOTO_FORMATS,
-    PHOTO_NAMES,
-    opened,
-    turn_of,
-    upright,
-)
+from hopmix.models.files.decoders import Decoder
+from hopmix.models.files.high_bit_depth import Window, to_image
+from hopmix.models.files.icc import to_srgb
+from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened
 from hopmix.models.files.png import write_png
+from hopmix.models.files.raster import MIRRORED, SIDEWAYS, Raster, Size, raster_of, upright
 
-Size = tuple[int, int]
-"""Width, then height."""
 Box = tuple[int, int, int, int]
 """Left, top, width and height."""
 Encoding = Literal["png", "jpeg", "webp"]
 
 MARGIN = 3
 """A large photo is shrunk cheaply to this many times the wanted size, and then with care."""
-_SIDEWAYS = {
-    Image.Transpose.TRANSPOSE,
-    Image.Transpose.TRANSVERSE,
-    Image.Transpose.ROTATE_90,
-    Image.Transpose.ROTATE_270,
+
+
+class FileType(NamedTuple):
+    suffix: str
+    max_side: int
+    options: dict[str, int]
+    """For Pillow's encoder."""
+
+
+ENCODINGS: dict[Encoding, FileType] = {
+    "png": FileType(".png", 2**31 - 1, {}),
+    "jpeg": FileType(".jpg", 65500, {"quality": 92}),
+    "webp": FileType(".webp", 16383, {"quality": 90, "method": 2}),
 }
-_MIRRORS = {
-    Image.Transpose.FLIP_LEFT_RIGHT: "x",
-    Image.Transpose.FLIP_TOP_BOTTOM: "y",
-    Image.Transpose.ROTATE_180: "xy",
-    Image.Transpose.ROTATE_90: "y",
-    Image.Transpose.ROTATE_270: "x",
-    Image.Transpose.TRANSVERSE: "xy",
-}
-"""The upright axes that run against the stored ones."""
-_SAVE_OPTIONS: dict[Encoding, dict[str, int]] = {
-    "jpeg": {"quality": 92},
-    "webp": {"quality": 90, "method": 2},
-}
-MAX_SIDE = {"png": 2**31 - 1, "jpeg": 65500, "webp": 16383, "gif": 65535}
 
 
 @dataclass(frozen=True)
@@ -87,17 +68,15 @@ def read_photo(
     with opened(file, max_pixels, PHOTO_FORMATS, PHOTO_NAMES) as source:
         stored, part = source.size, crop[2:] if crop else source.size
         least = MARGIN * max(1, min(fit(part)))
-        shrinks, draft = min(part) >= 2 * least, None
-        # Only for JPEG, whose decoder scales; HEIC would answer with its embedded thumbnail.
-        if shrinks and source.format in ("JPEG", "MPO"):
+        shrinks, scale = min(part) >= 2 * least, 1.0
+        if shrinks:
             width, height = (max(1, side * least // min(part)) for side in stored)
-            draft = source.draft(None, (width, height))
-        image = _eight_bit(source, file, window)
-        turn, profile = turn_of(source), profile_of(source)
-        original = (stored[1], stored[0]) if turn in _SIDEWAYS else stored
+            scale = source.draft((width, height))
+        image = _eight_bit(source, window)
+        turn, profile = source.orientation, source.colours.profile
+        original = (stored[1], stored[0]) if turn in SIDEWAYS else stored
         x, y, width, height = _as_stored(crop, original, turn) if crop else (0, 0, *stored)
         if shrinks:
-            scale = draft[1][2] / stored[0] if draft else 1
             region = x * scale, y * scale, (x + width) * scale, (y + height) * scale
             rough = with_short_side((width, height), least)
             image = image.resize(rough, Image.Resampling.BOX, region)
@@ -111,55 +90,55 @@ def read_photo(
     if alpha and alpha.getextrema() != (255, 255):
         if on_white:
             image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-        alpha = alpha.resize(size, Image.Resampling.BILINEAR)
+        alpha = alpha.resize(size, Image.Resampling.BICUBIC)
     else:
         alpha = None
     if image.size != size:
         image = image.resize(size, Image.Resampling.BICUBIC)
+    image.info = {}  # or Pillow would write the file's comment into an answer
     return Photo(image, alpha, original)
 
 
-def off_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
-    """The colours that give `image` when they are laid on white with this transparency."""
-    opacity = np.asarray(alpha, np.float32)[..., None].clip(min=1) / 255
-    colours = 255 - (255 - np.asarray(image)) / opacity
+def off_white(photo: Photo, frame: Image.Image) -> Image.Image:
+    """A frame that was made from the photo on white, in colours to go with its transparency.
+
+    Only the white is taken out. Dividing the model's change by a faint opacity would blow it up.
+    """
+    if not photo.alpha:
+        return frame
+    opacity = np.asarray(photo.alpha, np.float32)[..., None].clip(min=1) / 255
+    on_white = np.asarray(photo.image, np.float32)
+    colours = (255 - (255 - on_white) / opacity).clip(0, 255) + (np.asarray(frame) - on_white)
     return Image.fromarray(colours.round().clip(0, 255).astype(np.uint8))
 
 
 def encode(image: Image.Image, encoding: Encoding = "png") -> bytes:
     if encoding == "png":
         return write_png(image)
-    image.save(file := io.BytesIO(), encoding, **_SAVE_OPTIONS[encoding])
+    image.save(file := io.BytesIO(), encoding, **ENCODINGS[encoding].options)
     return file.getvalue()
 
 
-def _as_stored(crop: Box, size: Size, turn: Image.Transpose | None) -> Box:
+def _as_stored(crop: Box, size: Size, turn: int) -> Box:
     """Where a part of the upright photo, which has this `size`, lies before its turn."""
     x, y, width, height = crop
     if x + width > size[0] or y + height > size[1]:
         raise InputError(
             f"crop: it reaches {x + width},{y + height}, but the image is {size[0]}×{size[1]}"
         )
-    mirrors = _MIRRORS.get(turn, "") if turn is not None else ""
+    mirrors = MIRRORED.get(turn, "")
     x = size[0] - x - width if "x" in mirrors else x
     y = size[1] - y - height if "y" in mirrors else y
-    return (y, x, height, width) if turn in _SIDEWAYS else (x, y, width, height)
+    return (y, x, height, width) if turn in SIDEWAYS else (x, y, width, height)
 
 
-def _eight_bit(image: Image.Image, file: IO[bytes], window: Window | None) -> Image.Image:
+def _eight_bit(source: Decoder, window: Window | None) -> Image.Image:
     """Decode to L, LA, RGB, RGBA or CMYK."""
-    # Without a window, the high bytes that Pillow keeps of 16-bit colour are all that is needed.
-    if (window or is_deep_grey(image)) and (values := deep_values(image, file)) is not None:
-        return to_eight_bits(image, values, window)
-    key, stored = image.info.get("transparency"), raw_mode(image)
-    image.load()
-    # Pillow brings these PNGs' pixels to 8 bits, but not the colour that means transparent.
-    if isinstance(key, int) and stored in ("L;2", "L;4"):
-        image.info["transparency"] = key * (85 if stored == "L;2" else 17)
-    elif isinstance(key, tuple) and stored == "RGB;16B":
-        image.info["transparency"] = tuple(value >> 8 for value in key)
-    if image.mode in ("1", "L", "LA"):
-        mode = "LA" if image.has_transparency_data else "L"
-    else:
-        mode = "RGBA" if image.has_transparency_data else "RGB"
-    return image if image.mode in (mode, "CMYK") else image.convert(mode)
+    image, exponent = source.decode(), source.colours.exponent
+    if not isinstance(image, Raster):
+        grey = image.mode in ("1", "L", "LA")
+        mode = ("L" if grey else "RGB") + "A" * image.has_transparency_data
+        image = image if image.mode in (mode, "CMYK") else image.convert(mode)
+        if exponent == 1:
+            return image
+    return to_image(raster_of(image), window, exponent)

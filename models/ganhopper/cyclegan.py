@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard, Provenance, ResNetSpec
 from hopmix.models.errors import InputError
+from hopmix.models.files.open import LFS_POINTER
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.schema import explain
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PREFIXES = re.compile(r"^((module|_orig_mod)\.)+")
+"""What DataParallel and torch.compile put before each key."""
 _WANTED = "only CycleGAN's ResNet generator with instance norm can be imported"
 
 State = dict[str, Tensor]
@@ -45,7 +48,32 @@ def import_cyclegan(
     return model
 
 
+def _unwrapped(saved: object, path: Path) -> State:
+    """The state dict itself, which training scripts often save inside a dict of other things."""
+    found = dict(_state_dicts(saved, ""))
+    generators = {
+        name: state for name, state in found.items() if any("conv_block" in k for k in state)
+    }
+    if len(choices := generators or found) != 1:
+        held = f"several networks ({', '.join(choices)})" if choices else "no state dict"
+        raise InputError(f"{path} holds {held}: save the generator's state_dict() alone")
+    return next(iter(choices.values()))
+
+
+def _state_dicts(saved: object, name: str) -> Iterator[tuple[str, State]]:
+    if not isinstance(saved, dict) or not saved or name.count("/") > 3:
+        return
+    if all(isinstance(key, str) and isinstance(v, Tensor) for key, v in saved.items()):
+        yield name.lstrip("/"), saved
+    else:
+        for key, value in saved.items():
+            yield from _state_dicts(value, f"{name}/{key}")
+
+
 def _read(path: Path) -> State:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull` to get the weights")
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
@@ -53,11 +81,7 @@ def _read(path: Path) -> State:
             f"{path} is damaged, or holds more than weights and is not safe to load: "
             "save the generator's state_dict() alone"
         ) from error
-    if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
-        raise InputError(
-            f"{path} is not a bare state dict: save the generator's state_dict() alone"
-        )
-    named = {str(key).removeprefix("module."): tensor for key, tensor in state.items()}
+    named = {_PREFIXES.sub("", str(key)): tensor for key, tensor in _unwrapped(state, path).items()}
     # Published files carry statistics that CycleGAN itself throws away. Dropout shifts a number.
     return {
         key.replace("conv_block.6.", "conv_block.5.") if tensor.ndim == 4 else key: tensor

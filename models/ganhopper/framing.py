@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hopmix.models.card import Landmarks
-from hopmix.models.files.photos import Box, Photo, Size
+from hopmix.models.files.photos import Box, Photo
+from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.subjects import Subject
 from hopmix.models.schema import Schema
 

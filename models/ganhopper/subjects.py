@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hopmix.models.files.photos import Size
+from hopmix.models.files.raster import Size
 
 STRIDE = 16
 """The side in pixels of a cell of the finder's output."""

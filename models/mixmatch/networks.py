@@ -10,7 +10,13 @@ from torch.nn import functional as F
 
 from hopmix.models.card import CoderSpec, MixMatchCard
 from hopmix.models.mixmatch.edge_filter import snap
-from hopmix.models.mixmatch.signals import feature_count, from_output, to_features, to_signal
+from hopmix.models.mixmatch.signals import (
+    feature_count,
+    from_output,
+    to_features,
+    to_signal,
+    to_surfaces,
+)
 from hopmix.models.modalities import Picture
 
 
@@ -239,4 +245,4 @@ def translate(
         return answer
     if not card.coder.geometry:
         seen = features(source, maps, card.coder.model_copy(update={"geometry": True}))
-    return snap(answer, seen, card.modalities[source])
+    return snap(answer, to_surfaces(seen, card.modalities[source]))

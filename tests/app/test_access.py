@@ -12,12 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hopmix.app.api.listener import listen
-from hopmix.app.cli.main import main
-from hopmix.app.settings import Settings
-from tests.support import toys
-from tests.support.cluster import Cluster
-from tests.support.serving import (
+from harness import toys
+from harness.cluster import Cluster
+from harness.serving import (
     client_for,
     metric,
     names,
@@ -28,6 +25,9 @@ from tests.support.serving import (
     translate,
     wait_for,
 )
+from hopmix.app.api.listener import listen
+from hopmix.app.cli.main import main
+from hopmix.app.settings import Settings
 
 KEY, PAGE = "s3cret-key-0123456789", "https://app.example.com"
 BEARER = {"authorization": f"Bearer {KEY}"}

@@ -1,15 +1,16 @@
 """`hopmix translate`, `predict` and `models`."""
 
 import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from harness import toys
+from harness.serving import frames, psnr, saved, translate
 from hopmix.app.cli.main import main
-from tests.support import toys
-from tests.support.serving import frames, psnr, saved, translate
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def test_a_folder_is_translated_past_its_bad_files(hopmix, http, models, where):
     local = {"url": ["--model", str(models / "toy")]} if where == "in process" else {}
     status, printed = hopmix("translate in --out out --model toy --hops 2", **local)
     assert (status, printed.count("\n")) == (1, 3)
-    for words in ("in/cut.png: the image is truncated", "in/gone.png", "2 failed", "2 written"):
+    for words in ("in/cut.png: the file is truncated", "in/gone.png", "2 failed", "2 written"):
         assert words in printed
     assert set(tree("out")) == {"a.png", "deep/b.png"}
     expected = frames(translate(http, Path("in/a.jpg").read_bytes(), model="toy", hops=2))[-1]
@@ -149,3 +150,32 @@ def test_a_mistake_gets_one_line(hopmix, line, words):
     Path("empty").mkdir()
     status, printed = hopmix(line)
     assert (status > 0, printed.count("\n"), words in printed) == (True, 1, True), printed
+
+
+def test_an_input_is_known_by_its_content(hopmix):
+    def write_bmp(seed):
+        toys.photo(seed=seed).save("a.bmp")
+        os.utime("a.bmp", (1, 1))
+
+    write_bmp(0)
+    assert hopmix(line := "translate a.bmp --out out --model toy")[0] == 0
+    first = tree("out")
+    write_bmp(1)  # of the same name, size and time
+    assert hopmix(line) == (0, "1 written to out\n")
+    assert tree("out") != first
+    os.utime("a.bmp")
+    assert hopmix(line) == (0, "0 written to out, 1 already there\n")
+
+
+def test_the_longest_names_get_results_of_their_own(hopmix):
+    write(*(f"in/{'é' * 125}{end}.png" for end in "ab"), f"in/{'x' * 253}.j")
+    assert hopmix(line := "translate in --out out --model toy") == (0, "3 written to out\n")
+    assert hopmix(line) == (0, "0 written to out, 3 already there\n")
+    assert len(set(tree("out").values())) == 3
+
+
+def test_a_row_in_the_table_of_formats_reaches_the_client_and_the_command(hopmix):
+    write("a.png")
+    assert hopmix("translate a.png --out out --model toy --format zip")[0] == 0
+    with zipfile.ZipFile("out/a.zip") as archive:
+        assert archive.namelist() == ["hop-01.png", "hop-02.png", "hop-03.png"]

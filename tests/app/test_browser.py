@@ -15,9 +15,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-import hopmix.models.files.open  # noqa: F401 it teaches Pillow HEIC
-from tests.support import toys
-from tests.support.serving import HOPMIX, frames, opened, psnr, running, saved, translate
+from harness import toys
+from harness.serving import HOPMIX, frames, opened, psnr, running, saved, translate
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 expect.set_options(timeout=60_000)

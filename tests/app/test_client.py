@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from harness import toys
+from harness.cluster import Cluster
+from harness.serving import frames, metric, opened, psnr, saved, submit, translate, wait_for
 from hopmix.app.client import AsyncClient, Client, HopmixError
-from tests.support import toys
-from tests.support.cluster import Cluster
-from tests.support.serving import frames, metric, opened, psnr, saved, submit, translate, wait_for
 
 ROOM = toys.room(0, 192, 144)
 LONG = {"model": "slow", "size": 256, "hops": 32}

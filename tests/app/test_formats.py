@@ -8,13 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
+from harness import toys
+from harness.serving import frames, names, opened, psnr, saved, sse, translate
+from hopmix.app.settings import Settings
 from hopmix.app.tasks.formats import negotiate
+from hopmix.app.tasks.options import ChainOptions
+from hopmix.app.tasks.translate import ChainRequest
 from hopmix.models.files.photos import read_photo
 from hopmix.models.ganhopper.full_size import carry_back
-from hopmix.worker.protocol import Hops
-from tests.support import toys
-from tests.support.serving import frames, names, opened, psnr, saved, sse, translate
+from hopmix.worker.protocol import Hops, RawFrame
+from hopmix.worker.queue.connection import connect
 
 
 def test_each_format_holds_the_streams_frames(http, cat):
@@ -74,12 +79,12 @@ def test_auto_takes_fewer_hops_for_what_has_already_arrived(http, cat):
 )
 def test_when_auto_stops(readings, hops):
     task = Hops(model="", digest="", size=(32, 32), target=1, hops=8, auto=True)
-    assert next(n for n in range(1, 9) if task.is_over(readings[:n])) == hops
+    assert next(n for n in range(1, 9) if task.is_over(n, readings[:n])) == hops
 
 
 def test_a_patient_chain_that_has_not_changed_gets_all_its_hops():
     task = Hops(model="", digest="", size=(32, 32), target=1, hops=8, auto=True, patient=True)
-    assert next(n for n in range(1, 9) if task.is_over([0.02] * n)) == 8
+    assert next(n for n in range(1, 9) if task.is_over(n, [0.02] * n)) == 8
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF"])
@@ -140,3 +145,46 @@ def test_what_stays_keeps_its_detail_and_what_goes_leaves_no_ghost():
 def test_refusal(http, cat, query, words):
     response = http.post(f"/translate?{query}", content=cat)
     assert (response.status_code, words in response.json()["detail"]) == (422, True), response.text
+
+
+@pytest.mark.parametrize("output", ["working", "full"])
+@pytest.mark.parametrize("upload", ["JPEG", "PNG", "GIF"])
+def test_no_comment_reaches_an_answer(http, upload, output):
+    (chunks := PngInfo()).add_text("comment", "SECRET")
+    data = saved(toys.photo(), upload, comment=b"SECRET", pnginfo=chunks)
+    assert b"SECRET" in data
+    for format, encoding in [("gif", "png"), ("last", "jpeg"), ("strip", "jpeg"), ("zip", "webp")]:
+        asked = {"model": "toy", "format": format, "encoding": encoding, "output": output}
+        response = http.post("/translate", content=data, params=asked)
+        assert (response.status_code, b"SECRET" in response.content) == (200, False)
+
+
+@pytest.mark.parametrize("output", ["working", "full"])
+def test_a_dark_feathered_edge_stays_dark(output):
+    """With a model that changes nothing."""
+    alpha = np.broadcast_to(np.linspace(-255, 510, 192).clip(0, 255), (128, 192))
+    cutout = np.dstack([np.full((128, 192, 3), 30), alpha]).astype("u1")
+    asked = ChainRequest.check(toys.hopper().card, ChainOptions(output=output), Settings())
+    prepared = asked.prepare(io.BytesIO(saved(cutout)))
+    result = np.asarray(prepared.picture(RawFrame(1, prepared.inputs["image"])), int)
+    assert abs(result[result[..., 3] > 40][:, :3] - 30).max() < 8
+
+
+def test_a_full_size_upload_is_decoded_once_for_all_its_frames():
+    asked = ChainRequest.check(toys.hopper().card, ChainOptions(output="full"), Settings())
+    prepared = asked.prepare(file := io.BytesIO(saved(toys.photo(300, 200))))
+    bright, dark = (RawFrame(1, np.full_like(prepared.inputs["image"], v)) for v in (250, 5))
+    first = prepared.picture(bright)
+    file.close()
+    assert prepared.picture(dark) != first == prepared.picture(bright)
+
+
+def test_the_last_frame_alone_leaves_redis(server, cat):
+    def sent(format):
+        before = redis.info("stats")["total_net_output_bytes"]
+        asked = {"model": "toy", "size": 256, "hops": 8, "format": format}
+        assert server.http.post("/translate", content=cat, params=asked).is_success
+        return (redis.info("stats")["total_net_output_bytes"] - before) / (256 * 384 * 3)
+
+    with connect(server.redis_url) as redis:
+        assert (round(sent("last")), round(sent("zip"))) == (2, 9)  # with the worker's input

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from harness import toys
+from harness.serving import frames, names, opened, saved, sse, submit, translate, wait_for
 from hopmix.models import weights
-from hopmix.worker.queue.store import connect
-from tests.support import toys
-from tests.support.serving import frames, names, opened, saved, sse, submit, translate, wait_for
+from hopmix.worker.queue.connection import connect
 
 LONG = {"model": "slow", "size": 256, "hops": 32}
 
@@ -90,8 +90,9 @@ def test_no_other_upload_outlasts_its_hops_and_every_key_expires(http, redis, ca
     assert keys_of(redis, job) == {"job", "frames"}
     running = submit(http, cat, **LONG)
     wait_for(lambda: http.get(running).json()["frames"])
-    assert [key for key in redis.scan_iter() if redis.ttl(key) == -1] == []
+    assert [key for key in redis.scan_iter("hopmix:*") if redis.ttl(key) == -1] == []
     http.delete(running)
+    wait_for(lambda: all(redis.ttl(key) != -1 for key in redis.scan_iter("rq:job:*")), 10)
 
 
 def test_cancelling_ends_the_readers_and_the_work(http, redis, cat):

@@ -5,10 +5,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from hopmix.worker.queue.store import connect
+from harness import toys
+from harness.serving import saved
+from hopmix.worker.queue.connection import connect
 from tests.models.test_images import png
-from tests.support import toys
-from tests.support.serving import saved
 
 PHOTO = saved(toys.photo())
 DEPTH = saved(toys.room()["depth"])

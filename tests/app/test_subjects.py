@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness import toys
+from harness.serving import frames, opened, psnr, saved, submit, translate
 from hopmix.app.cli.main import main
 from hopmix.app.client import Client, HopmixError
-from tests.support import toys
-from tests.support.serving import frames, opened, psnr, saved, submit, translate
 
 EYES = 173 + 118j, 315 + 135j
 """In the sample photo."""

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness import toys
+from harness.serving import frames, opened, psnr, saved, translate
 from hopmix.models import folders
-from tests.support import toys
-from tests.support.serving import frames, opened, psnr, saved, translate
 
 
 def test_the_printed_curl_line_streams_a_cat_toward_a_dog(server):

@@ -1,13 +1,10 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from io import BytesIO
 
 import pytest
 from PIL import Image
 
-from hopmix.app.api.uploads import is_quick
-from tests.support import toys
-from tests.support.serving import cap_memory, memory_mib, saved, serving, translate
+from harness.serving import cap_memory, memory_mib, saved, serving, translate
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -36,26 +33,3 @@ def test_a_large_webp_is_read_apart_to_the_same_result_or_refusal(http):
     )
     damaged = webp[:25] + bytes([0xFF] * (len(webp) - 25))
     assert "damaged" in http.post("/translate", content=damaged).json()["detail"]
-
-
-def test_only_a_small_plain_jpeg_is_read_on_the_event_loop():
-    photo = toys.photo(128, 128)
-    slow = [
-        saved(photo),
-        saved(photo, "JPEG", progressive=True),
-        saved(photo, "JPEG", icc_profile=bytes(2000)),
-        saved(photo, "JPEG") + bytes(1 << 16),
-    ]
-    files = [BytesIO(data) for data in (saved(photo, "JPEG"), *slow)]
-    assert [*map(is_quick, files)] == [True, False, False, False, False]
-
-
-def test_a_small_jpeg_gives_the_same_frames_wherever_it_is_read_and_may_be_enlarged(http):
-    quick = saved(toys.photo(128, 128), "JPEG")
-    for size in (128, 256):
-        events = [
-            translate(http, body, size=size, hops=1, crop="none")
-            for body in (quick, quick + bytes(1 << 16))
-        ]
-        assert events[0][0]["width"] == size
-        assert events[0][1] == events[1][1]

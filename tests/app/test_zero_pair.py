@@ -5,8 +5,8 @@ import io
 import numpy as np
 import pytest
 
-from tests.support import toys
-from tests.support.serving import opened, saved
+from harness import toys
+from harness.serving import opened, saved
 
 BED, FLOOR, FURNITURE, WALL = 1, 5, 6, 12
 ROOM = toys.room(1, 640, 480)
@@ -89,7 +89,7 @@ def test_alpha_runs_from_the_photo_alone_to_depth_alone(http):
 @pytest.mark.parametrize("size", [(1, 1), (3, 2000), (849, 481), (1400, 1050)])
 def test_the_answer_has_the_uploads_size(http, size):
     depth = toys.room(0, *size)["depth"].clip(1000)
-    assert answer(http, "depth-to-seg", saved(depth)).shape == size[::-1]
+    assert answer(http, "depth-to-seg", saved(depth), units_per_meter=1000).shape == size[::-1]
 
 
 def test_real_kinect_frames(http, public_data):

@@ -15,11 +15,8 @@ from pathlib import Path
 import pytest
 import redis
 
-from hopmix.app.settings import Settings
-from hopmix.models import weights
-from hopmix.worker.queue import store
-from tests.support import toys
-from tests.support.serving import (
+from harness import toys
+from harness.serving import (
     client_for,
     metric,
     names,
@@ -29,6 +26,9 @@ from tests.support.serving import (
     translate,
     wait_for,
 )
+from hopmix.app.settings import Settings
+from hopmix.models import weights
+from hopmix.worker.queue.connection import connect, open_queue
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = ROOT / "docker" / "Dockerfile"
@@ -147,7 +147,7 @@ def deployment(tmp_path_factory):
 
 @pytest.fixture
 def connection(deployment):
-    with store.connect(deployment.workers[0].variables["HOPMIX_REDIS_URL"]) as connection:
+    with connect(deployment.workers[0].variables["HOPMIX_REDIS_URL"]) as connection:
         yield connection
 
 
@@ -261,7 +261,7 @@ def test_a_job_accepted_by_one_api_is_read_through_the_other(deployment, cat):
 
 
 def test_both_workers_work_and_both_apis_count_all_of_it(deployment, connection, cat):
-    queue, workers, sent = store.open_queue(connection), set(), 0
+    queue, workers, sent = open_queue(connection), set(), 0
     while len(workers) < 2 or sent < 6:
         assert sent < 100, "one worker took every job"
         start, *_ = translate(deployment.apis[sent % 2].http, cat, hops=3, crop="none")

@@ -13,6 +13,7 @@ import yaml
 from pydantic import ConfigDict, ValidationError, create_model
 from pydantic.alias_generators import to_camel
 
+from harness.serving import client_for, translate, wait_for
 from tests.deployment.test_deployment import (
     ROOT,
     SECRETS,
@@ -22,7 +23,6 @@ from tests.deployment.test_deployment import (
     run,
     services,
 )
-from tests.support.serving import client_for, translate, wait_for
 
 PROMETHEUS, GRAFANA = ROOT / "docker" / "prometheus", ROOT / "docker" / "grafana"
 DASHBOARD = (GRAFANA / "dashboards" / "hopmix.json").read_text()

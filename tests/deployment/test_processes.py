@@ -15,11 +15,8 @@ from urllib.parse import urlsplit
 import pytest
 from rq import Worker
 
-from hopmix.app.cli.main import main
-from hopmix.app.cli.supervisor import redis_command
-from hopmix.worker.queue import store
-from tests.support import toys
-from tests.support.serving import (
+from harness import toys
+from harness.serving import (
     HOPMIX,
     client_for,
     names,
@@ -29,6 +26,9 @@ from tests.support.serving import (
     translate,
     wait_for,
 )
+from hopmix.app.cli.main import main
+from hopmix.app.cli.supervisor import redis_command
+from hopmix.worker.queue.connection import connect, open_queue
 
 LONG = "/translate?model=slow&size=256&hops=32"
 
@@ -54,22 +54,23 @@ def is_gone(pid):
 
 @pytest.fixture
 def queue(server):
-    with store.connect(server.redis_url) as redis:
-        yield store.open_queue(redis)
+    with connect(server.redis_url) as redis:
+        yield open_queue(redis)
 
 
 def test_frames_stream_while_rq_reports_the_running_job(server, queue, cat):
     rq_info = [Path(sys.executable).with_name("rq"), "info", "--url", server.redis_url]
     with long_chain(server.http, cat) as (job, events):
         assert queue.started_job_registry.get_job_ids() == [job]
-        assert queue.fetch_job(job).kwargs["hops"] == 32
+        assert queue.fetch_job(job).kwargs["task"]["hops"] == 32
         (execution,) = queue.fetch_job(job).get_executions()
         assert execution.worker_name == queue.fetch_job(job).worker_name
-        assert [worker.get_state() for worker in Worker.all(queue.connection)] == ["busy"]
+        wait_for(lambda: [w.get_state() for w in Worker.all(queue.connection)] == ["busy"], 5)
         assert translate(server.http, cat, hops=1)[-1]["event"] == "done"
         assert queue.fetch_job(job).get_status() == "started"
         assert_ends_whole(events)
     wait_for(lambda: job in queue.finished_job_registry)
+    wait_for(lambda: Worker.all(queue.connection)[0].get_state() == "idle", 5)
     report = subprocess.check_output(rq_info, text=True)
     for words in ("0, 0 executing", "idle hopmix", "1 workers, 1 queues"):
         assert words in report

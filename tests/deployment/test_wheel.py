@@ -4,7 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tests.support.serving import client_for, running, translate
+from harness.serving import client_for, running, translate
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFilter
 
+from harness import toys
+from harness.serving import psnr, saved
 from hopmix.models.files.photos import read_photo
 from hopmix.models.ganhopper import subjects
 from hopmix.models.ganhopper.blend import blend_in
 from hopmix.models.ganhopper.framing import Square, read_square
 from hopmix.models.ganhopper.subjects import SCALES, STRIDE, Subject
-from tests.support import toys
-from tests.support.serving import psnr, saved
 
 LANDMARKS = (0.375, 0.4375), (0.625, 0.4375)
 PLACES = st.builds(complex, st.floats(0, 299), st.floats(0, 199))

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, TiffImagePlugin
 
+from harness.serving import psnr, saved
+from harness.toys import photo
 from hopmix.models.errors import InputError, TooLarge, UnsupportedFormat
-from hopmix.models.files.icc import profile_of
+from hopmix.models.files.icc import from_cicp
 from hopmix.models.files.photos import read_photo, with_short_side
-from tests.support.serving import psnr, saved
-from tests.support.toys import photo
 
 T = Image.Transpose
 STORED = {
@@ -107,9 +107,7 @@ def test_a_large_jpeg_is_shrunk_like_its_png():
 
 
 def test_display_p3_becomes_srgb():
-    tagged = Image.new("RGB", (1, 1))
-    tagged.info["nclx_profile"] = {"color_primaries": 12}
-    profile = profile_of(tagged)
+    profile = from_cicp(12, 13).profile
     red = Image.new("RGB", (16, 16), (234, 51, 35))  # sRGB's pure red, in P3's numbers
     for format, options in (LOSSLESS | LOSSY).items():
         pixel = read(saved(red, format, icc_profile=profile, **options)).image.getpixel((8, 8))
@@ -170,18 +168,14 @@ def test_16_bit_colour_tiffs_in_any_layout(planar, byteorder, compression):
     options["planarconfig"] = "separate" if planar else "contig"
     assert (np.asarray(read(tiff(stored * 257, **options)).image) == values).all()
     dim = io.BytesIO(tiff(stored + 1000, **options))
-    if planar:
-        with pytest.raises(InputError, match="interleaved"):
-            read_photo(dim, window=(1000, 1255))
-    else:
-        assert (np.asarray(read_photo(dim, window=(1000, 1255)).image) == values).all()
+    assert (np.asarray(read_photo(dim, window=(1000, 1255)).image) == values).all()
 
 
 def test_an_orientation_left_behind_in_xmp_is_ignored():
     assert read(saved(photo(), "JPEG", xmp=b'<x tiff:Orientation="6"/>')).original == (96, 64)
 
 
-FIVE_BANDS = saved(photo(), "TIFF").replace(b"\x15\1\3\0\1\0\0\0\3", b"\x15\1\3\0\1\0\0\0\5")
+FIVE_BANDS = tiff(np.zeros((8, 8, 5), "u1"), photometric="minisblack", planarconfig="contig")
 
 
 @pytest.mark.parametrize(

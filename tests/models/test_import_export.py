@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
+from harness import toys
+from harness.serving import frames, psnr, saved, serving, translate
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.mixmatch.networks import translate as translate_maps
 from hopmix.models.tensors import from_bytes, to_bytes
-from tests.support import toys
-from tests.support.serving import frames, psnr, saved, serving, translate
+from hopmix.worker.protocol import network_shape
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -97,6 +98,8 @@ def test_imported_generators_serve_the_pixels_of_plain_pytorch(tmp_path):
         ({"model.1.weight": torch.ones(8, 3, 7, 7)}, "without norms"),
         (cyclegan(channels=1).state_dict(), "1 channels"),
         (cyclegan().state_dict() | {"model.30.weight": torch.ones(1)}, "layout at model.30"),
+        ({"G_A": cyclegan().state_dict(), "G_B": cyclegan().state_dict()}, "(G_A, G_B)"),
+        ({"epoch": 3}, "no state dict"),
         (nn.Linear(1, 1), "more than weights"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -105,6 +108,27 @@ def test_look_alikes_are_refused_by_name(tmp_path, capsys, state, words):
     assert run_import(tmp_path / "models/x", state) == 1
     assert words in capsys.readouterr().err
     assert not (tmp_path / "models").exists()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: {f"module._orig_mod.{key}": value for key, value in state.items()},
+        lambda state: {"state_dict": state, "epoch": 3},
+        lambda state: {"run": {"netG": state, "netD": {"model.0.weight": torch.ones(1)}}},
+    ],
+    ids=["compiled", "wrapped", "beside its discriminator"],
+)
+def test_a_generator_imports_however_its_training_script_saved_it(tmp_path, wrap):
+    state, outs = cyclegan().state_dict(), [tmp_path / "models" / name for name in "ab"]
+    assert run_import(outs[0], state) == run_import(outs[1], wrap(state)) == 0
+    assert folders.read_card(outs[0]).digest == folders.read_card(outs[1]).digest
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path, capsys):
+    (path := tmp_path / "G.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert main(["import", "cyclegan", str(path), "--out", str(tmp_path / "out")]) == 1
+    assert "git lfs pull" in capsys.readouterr().err
 
 
 def exported(model, route, out):
@@ -123,7 +147,8 @@ def test_an_exported_hop_matches_pytorch_at_any_size(tmp_path, kind):
         path, route, toy = tmp_path / "toy", "night-to-../day", toys.hopper()
         weights.save(path, toy.card.model_copy(update={"domains": ("../day", "night")}), toy)
     session, hop = exported(path, route, tmp_path / "onnx"), Hop(weights.load(path), 0)
-    for count, size in [(1, (128, 160)), (3, (48, 32))]:
+    for count, size in [(1, (128, 160)), (3, (48, 32)), (1, (80, 528))]:
+        assert network_shape(size) == size  # so the server pads nothing that the graph does not
         images = from_bytes(
             torch.tensor(np.stack([toys.photo(*size, seed) for seed in range(count)]))
         )

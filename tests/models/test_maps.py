@@ -1,20 +1,22 @@
 import io
+from contextlib import suppress
 from itertools import product
 
 import numpy as np
+import OpenEXR
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from harness.serving import saved
+from harness.toys import CLASSES, room
 from hopmix.models.errors import InputError, TooLarge
-from hopmix.models.files.maps import check_depth, depth_image, label_image, read_depth, read_labels
-from hopmix.models.files.resize import resize_map
-from hopmix.models.mixmatch.upsample import joint_bilateral, restore
-from hopmix.models.modalities import Categorical, Metric, Picture, default_colours
+from hopmix.models.files.depth import depth_image
+from hopmix.models.mixmatch.upsample import joint_bilateral
+from hopmix.models.modalities import Categorical, Metric, Picture
+from hopmix.models.modalities.categorical import default_colours
 from tests.models.test_images import tiff
-from tests.support.serving import saved
-from tests.support.toys import CLASSES, room
 
 SEG = Categorical(classes=CLASSES, colours=default_colours(4, 0), ignore=0)
 DEPTH = Metric(span=(0.85, 8.1))
@@ -24,13 +26,11 @@ COLOURED = np.array(SEG.colours, np.uint8)[IDS]
 
 
 def depth_of(data, units=None):
-    depth, used = read_depth(io.BytesIO(data), units)
-    check_depth(depth, DEPTH, used, stated=bool(units))
-    return depth
+    return DEPTH.read_upload(io.BytesIO(data), 10**7, units)[0]
 
 
 def labels_of(data):
-    return read_labels(io.BytesIO(data), SEG)
+    return SEG.read(io.BytesIO(data))
 
 
 def named(cases):
@@ -86,9 +86,9 @@ def test_a_stated_unit_settles_8_bit_and_distant_depth():
         {
             "8-bit": (saved(IDS), None, "8-bit, with values from 1 to 3.*units_per_meter"),
             "coloured": (saved(COLOURED), None, "picture of depth.*units_per_meter"),
-            "palette": (saved(label_image(IDS, SEG)), 100, "picture of depth"),
+            "palette": (saved(SEG.to_image(IDS)), 100, "picture of depth"),
             "jpeg": (saved(IDS, "JPEG"), 100, "JPEG"),
-            "tum": (saved(MM * 5), None, "median of 2.* m.*5000 for TUM"),
+            "tum": (saved(MM * 5), None, "multiples of 5.*units_per_meter=5000"),
             "float millimetres": (saved(MM.astype("f4"), "NPY"), None, "units_per_meter"),
             "centimetres": (saved(MM // 20), None, "units_per_meter"),
             "inverse": (saved(MM), 0.001, "inverse: use units_per_meter=1000"),
@@ -111,9 +111,9 @@ def test_an_npy_is_refused_by_its_header():
         depth_of(header)
 
 
-def misleading_palette():
+def foreign_palette():
     image = Image.fromarray(IDS)
-    image.putpalette(np.array(SEG.colours[::-1], np.uint8).tobytes())
+    image.putpalette(bytes(range(200, 212)))
     return image
 
 
@@ -121,8 +121,8 @@ def misleading_palette():
     "data",
     named(
         {
-            "palette": (saved(misleading_palette()),),
-            "gif": (saved(label_image(IDS, SEG), "GIF"),),
+            "palette": (saved(foreign_palette()),),
+            "gif": (saved(SEG.to_image(IDS), "GIF"),),
             "grey": (saved(IDS),),
             "16-bit grey": (saved(IDS.astype("u2")),),
             "grey as rgb": (saved(Image.fromarray(IDS).convert("RGB")),),
@@ -154,6 +154,8 @@ def smoothed(values):
             "jpeg": (saved(COLOURED, "JPEG"), "JPEG.*cannot be trusted"),
             "anti-aliased colours": (smoothed(COLOURED), "Anti-aliasing.*cannot be trusted"),
             "anti-aliased ids": (smoothed(IDS), "anti-aliasing.*cannot be trusted"),
+            "anti-aliased ids as rgb": (smoothed(np.dstack([IDS] * 3)), "anti-aliasing"),
+            "other colours": (saved(COLOURED // 2), "labelmap.txt"),
             "unknown ids": (saved(IDS * 3), "unknown class ids 6, 9;"),
             "unknown colour": (saved(Image.new("RGB", (4, 4), "#123456")), "#123456"),
             "depth": (saved(MM), "unknown class ids"),
@@ -171,15 +173,15 @@ sizes = st.tuples(st.integers(1, 150), st.integers(1, 150))
 @given(sizes, st.integers(0, 99))
 def test_what_is_written_is_read_back(size, seed):
     maps = room(seed, *size)
-    assert (labels_of(saved(label_image(maps["seg"], SEG))) == maps["seg"]).all()
-    assert (np.asarray(depth_image(depth_of(saved(maps["depth"])))) == maps["depth"]).all()
+    assert (labels_of(saved(SEG.to_image(maps["seg"]))) == maps["seg"]).all()
+    assert (np.asarray(depth_image(depth_of(saved(maps["depth"]), 1000))) == maps["depth"]).all()
 
 
 @given(sizes)
 def test_resizing_invents_no_class_and_no_depth(size):
-    assert set(resize_map(np.where(IDS == 2, 1, IDS), SEG, size).flat) <= {1, 3}
+    assert set(SEG.resize(np.where(IDS == 2, 1, IDS), size).flat) <= {1, 3}
     holed = np.where(np.indices((64, 96)).sum(0) % 3, np.float32(2), np.float32(0))
-    resized = resize_map(holed, DEPTH, size)
+    resized = DEPTH.resize(holed, size)
     assert resized[resized > 0] == pytest.approx(2)
 
 
@@ -189,8 +191,8 @@ def test_restored_labels_follow_the_inputs_edges(source, modality):
     guide = maps["rgb"] if source == "rgb" else (maps["depth"] / 1000).astype("f4")
     box = maps["seg"] == 3
     share = np.asarray(Image.fromarray(box.astype("f4")).resize((64, 48), Image.Resampling.BOX))
-    restored = restore(np.stack([1 - share, share], 2), SEG, guide, modality)
-    blocky = resize_map((share > 0.5).astype("u1"), SEG, (640, 480))
+    restored = SEG.restore(np.stack([1 - share, share], 2), guide, modality)
+    blocky = SEG.resize((share > 0.5).astype("u1"), (640, 480))
     assert (restored != box).sum() < (blocky != box).sum() / 4
 
 
@@ -200,7 +202,7 @@ def test_upsampling_by_blocks_gives_each_pixel_the_mean_that_is_defined(size, se
     guide = (rng.uniform(2, 2.2, (height, width)) * (rng.random((height, width)) > 0.1)).astype(
         "f4"
     )
-    answer, small = rng.random((5, 7, 3), "f4"), resize_map(guide, DEPTH, (7, 5))
+    answer, small = rng.random((5, 7, 3), "f4"), DEPTH.resize(guide, (7, 5))
     mixed = joint_bilateral(answer, guide, DEPTH)
     y, x = rng.integers(height), rng.integers(width)
 
@@ -216,5 +218,105 @@ def test_upsampling_by_blocks_gives_each_pixel_the_mean_that_is_defined(size, se
         weights.append(down * across / (1 + gap**2) ** 2)
         values.append(answer[row, column])
     assert mixed[y, x] == pytest.approx(np.average(values, 0, weights), abs=1e-3)
-    winners = np.take_along_axis(mixed, restore(answer, SEG, guide, DEPTH)[..., None], 2)
+    winners = np.take_along_axis(mixed, SEG.restore(answer, guide, DEPTH)[..., None], 2)
     assert (winners[..., 0] > mixed.max(2) - 1e-3).mean() > 0.95
+
+
+def archive(**arrays):
+    np.savez_compressed(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def exr(**channels):
+    OpenEXR.File({}, channels).write(file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "data",
+    named(
+        {
+            "npz": (archive(arr_0=METRES),),
+            "npz with more in it": (archive(pose=np.eye(4), depth=METRES[None]),),
+            "1×H×W": (saved(METRES[None], "NPY"),),
+            "1×1×H×W": (saved(METRES[None, None], "NPY"),),
+            "1×H×W×1": (saved(METRES[None, ..., None], "NPY"),),
+            "exr z": (exr(Z=METRES, R=METRES * 0, G=METRES * 0, B=METRES * 0),),
+            "exr grey": (exr(R=METRES, G=METRES, B=METRES, A=METRES * 0 + 1),),
+            "exr layer": (exr(**{"ViewLayer.Depth.Z": METRES, "ViewLayer.Mist.V": METRES * 0}),),
+        }
+    ),
+)
+def test_depth_as_numpy_torch_and_renderers_save_it(data):
+    assert depth_of(data) == pytest.approx(METRES)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    named(
+        {
+            "two arrays": (archive(a=METRES, b=METRES), "'a', 'b', and which is the map"),
+            "cut npz": (archive(arr_0=METRES)[:900], "truncated"),
+            "cut exr": (exr(Z=METRES)[:900], "truncated"),
+            "colour exr": (exr(R=METRES, G=METRES * 2, B=METRES), "picture of depth"),
+        }
+    ),
+)
+def test_arrays_that_hold_no_one_map_are_refused(data, words):
+    with pytest.raises(InputError, match=words):
+        depth_of(data)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.7])
+@pytest.mark.parametrize(("far", "dtype"), [(1e10, "f4"), (65504, "f2"), (1000, "f4"), (100, "f4")])
+@pytest.mark.parametrize("modality", [DEPTH, Metric()], ids=["serving", "training"])
+def test_a_renderers_background_is_a_hole(modality, far, dtype, share):
+    sky = np.indices(METRES.shape)[1] < share * 96
+    depth = modality.read(io.BytesIO(saved(np.where(sky, far, METRES).astype(dtype), "NPY")))
+    assert depth == pytest.approx(np.where(sky, 0, METRES), rel=1e-3)
+
+
+def test_a_flat_rendered_wall_is_not_a_background():
+    scene = np.where(IDS == 3, np.float32(1.5), np.float32(7))
+    assert (depth_of(saved(scene, "NPY")) == scene).all()
+
+
+def test_a_near_room_in_another_unit_is_refused_by_its_steps_or_its_shape():
+    near = MM // 3  # whose median would pass for a hall's in either unit
+    noisy = near * 5 + np.random.default_rng(0).integers(0, 5, near.shape, "u2")
+    rotated = near << 3 | near >> 13
+    for values, units in [(near * 5, 5000), (noisy + 1000, 5000), (rotated, 8000)]:
+        with pytest.raises(InputError, match=str(units)):
+            depth_of(saved(values))
+    assert depth_of(saved(near * 5), 5000) == pytest.approx(near / 1000)
+    for millimetres in (near, MM * 2):  # the second reaches past 8.192 m, where the bits wrap
+        assert depth_of(saved(millimetres << 3 | millimetres >> 13), 8000) == pytest.approx(
+            millimetres / 1000
+        )
+    assert depth_of(saved(MM // 10 * 10)) == pytest.approx(METRES, abs=0.011)
+
+
+def test_few_true_rooms_are_refused_and_no_wrong_unit_passes(public_data):
+    def passes(values):
+        with suppress(InputError):
+            return depth_of(saved(values.clip(0, 65535).astype("u2"), "NPY")).any()
+        return False
+
+    paths = sorted((public_data / "nyu/test/depth").iterdir())
+    rooms = [np.asarray(Image.open(path)).astype(int) for path in paths]
+    assert sum(not passes(room) for room in rooms) < len(rooms) / 100
+    noise = np.random.default_rng(0).integers(0, 5, rooms[0].shape)
+    assert not any(passes(room * 5 + noise) for room in rooms)
+
+
+@given(st.permutations(range(4)), st.sampled_from(["PNG", "TIFF", "GIF", "BMP"]), st.booleans())
+def test_a_renumbered_palette_is_read_by_its_colours(order, format, grey):
+    colours = np.arange(4).repeat(3).reshape(4, 3) if grey else np.array(SEG.colours)
+    image = Image.fromarray(np.argsort(order).astype("u1")[IDS])
+    image.putpalette(colours[order].astype("u1").tobytes())
+    assert (labels_of(saved(image, format)) == IDS).all()
+
+
+@pytest.mark.parametrize("unlabelled", [-1, -100])
+def test_negative_ids_are_unlabelled(unlabelled):
+    assert labels_of(saved(np.array([[unlabelled, 2]]), "NPY")).tolist() == [[255, 2]]

@@ -10,8 +10,9 @@ import torch
 
 from hopmix.app.cli.main import main
 from hopmix.models import folders
-from hopmix.worker.engine import cpu
-from hopmix.worker.engine.steps import HopStep, Served
+from hopmix.worker.engine.backend import ServedHop
+from hopmix.worker.engine.cpu import CpuBackend
+from hopmix.worker.engine.steps import HopStep
 
 KILL, HANG, LOSE_DEVICE = 11, 22, 33
 """The level of a flat grey image."""
@@ -32,8 +33,14 @@ def faulty_hop(step, batch):
     return hop(step, batch)
 
 
+def prepare_hop(backend, hop, card):
+    if (flag := os.environ.get("NO_MEMORY_WHILE")) and Path(flag).exists():
+        raise torch.OutOfMemoryError
+    return ServedHop(hop)  # nothing to compile, so it starts at once
+
+
 if __name__ == "__main__":
     folders.SHIPPED, HopStep.__call__ = Path(sys.argv[1]), faulty_hop
-    Served.warm = lambda _: None
-    cpu.prepare_hop = lambda hop, *_: Served(hop)  # nothing to compile, so it starts at once
+    ServedHop.warm = lambda _: None
+    CpuBackend.prepare_hop = prepare_hop
     sys.exit(main(["worker"]))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from harness import toys
 from hopmix import Client
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
@@ -15,7 +16,6 @@ from hopmix.models.ganhopper.subjects import Subject
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.finder.augment import CROP, random_crop
 from hopmix.training.finder.data import load_examples, read_points
-from tests.support import toys
 
 HEADER = "photo,left_x,left_y,right_x,right_y"
 

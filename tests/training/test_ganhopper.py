@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from harness import toys
 from hopmix.app.cli.main import main
 from hopmix.models import weights
 from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator
@@ -13,7 +14,6 @@ from hopmix.training.ganhopper.discriminators import Pool
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.ganhopper.trainer import HopperTrainer
 from hopmix.training.recipe import load_recipe
-from tests.support import toys
 
 CPU = torch.device("cpu")
 

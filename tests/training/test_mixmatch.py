@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from harness import toys
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
@@ -24,7 +25,6 @@ from hopmix.training.mixmatch.recipe import MixMatchRecipe, plan
 from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.recipe import load_recipe
 from hopmix.training.run.fine_tune import inherited_settings
-from tests.support import toys
 
 CPU = torch.device("cpu")
 KNOWN = load_recipe(MixMatchRecipe, "mixmatch-compact").modalities

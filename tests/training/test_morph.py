@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from harness import toys
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.card import MorphSpec
@@ -12,7 +13,6 @@ from hopmix.training.data import domain_folders
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
 from hopmix.training.morph.discriminators import Replay
-from tests.support import toys
 
 
 @pytest.fixture(scope="module")

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from harness import toys
+from harness.serving import frames, psnr, saved, translate, wait_for
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.files.photos import read_photo
 from hopmix.training.disk_cache import DiskCache
-from hopmix.training.ganhopper.data import Augment, Framing, load_domains
-from hopmix.worker.queue.store import on_offer
+from hopmix.training.ganhopper.augment import Augment
+from hopmix.training.ganhopper.data import Framing, load_domains
 from tests.models.test_images import png
-from tests.support import toys
-from tests.support.serving import frames, psnr, saved, translate, wait_for
 
 TINY = ["--steps=1", *toys.set_flags(toys.TINY_HOPPER)]
 
@@ -126,9 +126,3 @@ def test_a_changed_model_is_served_while_running_chains_keep_their_weights(mine,
     (mine / "model.json").write_text("{}")
     server.printed("(mine is broken, and keeps its earlier weights)")
     assert translate(http, cat, model="mine")[0]["digest"] == after[0]["digest"]
-
-
-def test_only_weights_that_every_worker_holds_are_offered():
-    old, new = (toys.hopper().card.model_copy(update={"digest": d * 16}) for d in "ab")
-    assert on_offer([{"m": [new, old], "n": [new]}, {"m": [old]}]) == {"m": old}
-    assert on_offer([{"m": [new, old]}, {"m": [new]}]) == {"m": new}

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from harness import toys
 from hopmix import Client
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.training import recipe
 from hopmix.training.run import checkpoint
-from tests.support import toys
 
 DATA = {"ganhopper": "domains", "mixmatch": "rooms"}
 

@@ -7,10 +7,13 @@ import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
+from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 
 import pytest
 import torch
 
+from harness import toys
+from harness.serving import HOPMIX, running, wait_for
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
@@ -18,8 +21,6 @@ from hopmix.training import losses
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.ganhopper.trainer import HopperTrainer
 from hopmix.training.recipe import load_recipe
-from tests.support import toys
-from tests.support.serving import HOPMIX, running, wait_for
 
 
 @pytest.fixture
@@ -197,7 +198,7 @@ def test_unreadable_images_are_all_named_and_stray_files_are_not(train, tmp_path
         (tmp_path / "data" / name).write_bytes(b"\xff\xd8\xff" if "cut" in name else b"")
     assert main(train("out", "--steps", 1)) == 1
     message = capsys.readouterr().err
-    assert "cut.jpg: the image is truncated" in message
+    assert "cut.jpg: the file is truncated" in message
     assert "empty.png: the file is empty" in message
     assert "DS_Store" not in message
     assert "Thumbs" not in message
@@ -249,3 +250,59 @@ def test_both_trainers_run_on_cuda(train, tmp_path):
         3,
         3,
     ]
+
+
+def test_repeating_an_interrupted_overwrite_resumes_it(train, tmp_path, monkeypatch, capsys):
+    def interrupted(command):
+        with monkeypatch.context() as patch:
+            patch.setattr(HopperTrainer, "step", lambda *a: step(*a) if a[1] < 0.5 else stop())
+            assert main(command) == 130
+        return folders.read_card(tmp_path / "out").training.run
+
+    def stop():
+        raise KeyboardInterrupt
+
+    step, command = HopperTrainer.step, train("out", "--steps", 4, "--overwrite", "--keep=last")
+    run = interrupted(command)
+    assert main(command) == 0
+    assert "at step 2" in capsys.readouterr().out
+    assert folders.read_card(tmp_path / "out").training.run == run
+    assert (second := interrupted(command)) != run  # a finished run is overwritten, as asked
+    toys.photo().save(tmp_path / "data/trainA/0.png")
+    assert main(command) == 0  # and so is one of other data
+    assert folders.read_card(tmp_path / "out").training.run != second
+
+
+def test_extending_a_run_keeps_the_users_edits_to_its_card(train, tmp_path):
+    assert main(train("out", "--steps", 1, "--keep=last")) == 0
+    card = json.loads((path := tmp_path / "out/model.json").read_text())
+    edits = {"description": "Mine", "int8": True, "domains": ["été", "hiver"]}
+    card["training"]["terms"] = "CC BY"
+    path.write_text(json.dumps(card | edits | {"quality": {"test": 1}}))
+    assert main(train("out", "--steps", 2, "--keep=last")) == 0
+    now = json.loads(path.read_text())
+    assert (edits | {"quality": {}}).items() <= now.items()
+    assert (now["training"]["terms"], now["training"]["steps"]) == ("CC BY", 2)
+    assert weights.load(tmp_path / "out").card.digest != card["digest"]
+
+
+@pytest.mark.parametrize("kib", [30, 120], ids=["the log", "the checkpoint"])
+def test_a_full_disk_is_named_and_loses_nothing(train, tmp_path, capsys, kib):
+    assert main(train("out", "--steps", 1)) == 0
+    checkpoint, limits = (tmp_path / "out/checkpoint.pt").read_bytes(), getrlimit(RLIMIT_FSIZE)
+    setrlimit(RLIMIT_FSIZE, (kib << 10, limits[1]))
+    try:
+        assert main(train("out", "--steps", 2)) == 1
+    finally:
+        setrlimit(RLIMIT_FSIZE, limits)
+    assert "the disk is full" in capsys.readouterr().err
+    assert (tmp_path / "out/checkpoint.pt").read_bytes() == checkpoint
+    assert not list((tmp_path / "out").glob(".*partial"))
+    assert main(train("out", "--steps", 2)) == 0
+
+
+@pytest.mark.parametrize("layout", ["train/{}", "train_{}"])
+def test_other_projects_layouts_of_the_two_folders(train, tmp_path, layout):
+    for letter in "AB":
+        shutil.move(tmp_path / f"data/train{letter}", tmp_path / "data" / layout.format(letter))
+    assert main(train("out", "--steps", 1)) == 0

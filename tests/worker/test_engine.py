@@ -7,9 +7,10 @@ import pytest
 import torch
 from PIL import Image
 
+from harness import toys
+from harness.serving import psnr
 from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
-from hopmix.models.files.resize import resize_map
 from hopmix.models.ganhopper import subjects
 from hopmix.models.ganhopper.finder import find
 from hopmix.models.mixmatch.networks import translate
@@ -19,8 +20,6 @@ from hopmix.worker.engine import cpu
 from hopmix.worker.engine.engine import Engine
 from hopmix.worker.protocol import Failure, Hops, PredictionTask, RawFrame, Search
 from hopmix.worker.scheduler import Chain
-from tests.support import toys
-from tests.support.serving import psnr
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CATALOG = {
@@ -46,6 +45,7 @@ def engine(request):
         n: engine.load(weights.load(folders.SHIPPED / n), lazily=True) for n in CATALOG
     }
     engine.decibels = {"fp32": 60, "auto": 40, "int8": 35}[request.param[1]]
+    engine.int8 = request.param[1] == "int8"
     return engine
 
 
@@ -103,9 +103,9 @@ def test_a_heavy_generator_is_right_at_its_usual_size_and_at_another(engine, mon
 
 
 def test_a_pass_still_runs_once_python_has_closed_its_thread_pools(engine, monkeypatch):
-    monkeypatch.setattr(engine, "pool", ThreadPoolExecutor())
-    engine.pool.shutdown()
-    assert engine.begin([hops(engine, cat())], beside=True)()[0].hop == 1
+    monkeypatch.setattr(engine.backend, "pool", pool := ThreadPoolExecutor(), raising=False)
+    pool.shutdown()
+    assert engine.begin([hops(engine, cat())], concurrent=True)()[0].hop == 1
 
 
 def test_passes_side_by_side_give_the_frames_that_they_give_alone(engine):
@@ -114,7 +114,7 @@ def test_passes_side_by_side_give_the_frames_that_they_give_alone(engine):
 
     alone, together = chains(), chains()
     for _ in range(4):
-        begun = [engine.begin([chain], beside=True) for chain in together]
+        begun = [engine.begin([chain], concurrent=True) for chain in together]
         for chain, pending in zip(alone, begun, strict=True):
             assert np.array_equal(pending()[0].values, engine.step([chain])[0].values)
 
@@ -163,7 +163,7 @@ def test_batched_predictions_match_plain_fp32_pytorch(engine, source, target):
         maps = toys.room(seed, 256, 192)
         maps["depth"] = (maps["depth"] / 1000).astype(np.float32)
         maps["seg"] = np.array([0, 12, 5, 6], np.uint8)[maps["seg"]]
-        small = resize_map(maps[source], model.card.modalities[source], model.card.size)
+        small = model.card.modalities[source].resize(maps[source], model.card.size)
         task = PredictionTask(
             model="indoor", digest="", size=model.card.size, source=source, target=target,
             tangents=model.card.tangents((256, 192), fov),
@@ -200,14 +200,10 @@ def test_a_replaced_model_is_freed_without_a_collection(name):
     assert reference() is None
 
 
-def test_int8_is_the_default_only_of_a_model_whose_card_says_so(monkeypatch):
-    def is_quantised(name, precision):
-        step = Engine("cpu", precision, 1).load(weights.load(folders.SHIPPED / name), lazily=True)
-        return step.network(1)
+def test_int8_is_the_default_only_of_a_model_whose_card_says_so():
+    def quantises(int8, precision):
+        card = toys.hopper().card.model_copy(update={"int8": int8})
+        return cpu.CpuBackend(precision, 1).quantises(card)
 
-    monkeypatch.setattr(cpu, "prepare_hop", lambda hop, card, usual, precision, int8, threads: int8)
-    assert is_quantised("horse2zebra", "auto")
-    assert is_quantised("cat2dog", "int8")
-    assert not is_quantised("horse2zebra", "bf16")
-    assert not is_quantised("horse2zebra", "fp32")
-    assert not is_quantised("cat2dog", "auto")
+    assert [quantises(True, each) for each in ("auto", "bf16", "fp32")] == [True, False, False]
+    assert [quantises(False, each) for each in ("auto", "int8")] == [False, True]

@@ -8,13 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torch import nn
 
 from hopmix.models.card import PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.files import png
 from hopmix.models.ganhopper.networks import ResNetGenerator, UNetGenerator
 from hopmix.training.ganhopper.discriminators import Critic, together
-from hopmix.worker.engine.rewrites import WinogradRows, rewritten, with_fast_doubling
+from hopmix.worker.engine.rewrites import WinogradRows, rewritten
 
 
 @given(
@@ -56,9 +55,7 @@ def test_the_rewritten_compact_generator_is_the_same_function():
     generator = UNetGenerator(UNetSpec(widths=(4, 8, 8, 8, 8), blocks=1, reach=0.5))
     images = torch.rand(2, 3, 32, 48) * 2 - 1
     expected = generator(images)
-    (hop := nn.Module()).generator = rewritten(generator, True)
-    for fast in (hop, with_fast_doubling(hop)):
-        torch.testing.assert_close(fast.generator(images), expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(rewritten(generator, True)(images), expected, atol=1e-5, rtol=0)
     assert torch.equal(generator(images), expected)
 
 

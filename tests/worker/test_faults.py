@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
@@ -12,12 +13,15 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
+from harness import toys
+from harness.cluster import cluster
+from harness.serving import frames, metric, names, saved, sse, submit, translate, wait_for
+from hopmix.models import folders, weights
 from hopmix.worker.protocol import Hops, Search
-from hopmix.worker.queue import store
-from hopmix.worker.queue.store import ApiStore, Limits, Sender, Submission
-from tests.support import faulty, toys
-from tests.support.cluster import cluster
-from tests.support.serving import frames, metric, names, saved, sse, submit, translate, wait_for
+from hopmix.worker.queue.api_store import ApiStore, Terms
+from hopmix.worker.queue.connection import open_queue
+from hopmix.worker.queue.records import JobArguments
+from tests.support import faulty
 
 PHOTO = saved(toys.photo())
 LONG = {"model": "toy", "hops": 32}
@@ -30,7 +34,7 @@ def parts(models):
     command = sys.executable, "-P", faulty.__file__, models
     with cluster(command, HOPMIX_BATCH_PIXELS=1 << 16) as parts:
         yield parts
-        wait_for(lambda: all(parts.redis.ttl(key) != -1 for key in parts.redis.scan_iter()), 5)
+        assert all(parts.redis.ttl(key) != -1 for key in parts.redis.scan_iter("hopmix:*"))
 
 
 def start(parts, workers=1, redis=(), **variables):
@@ -67,7 +71,7 @@ def test_a_second_worker_carries_on_a_killed_ones_stream(parts):
 
 
 def test_a_job_that_a_dead_worker_had_only_just_taken_is_run(parts):
-    http, queue = start(parts), store.open_queue(parts.redis)
+    http, queue = start(parts), open_queue(parts.redis)
     assert http.get("/models").status_code == 200
     parts.workers[0].process.kill()
     parts.workers[0].process.wait()
@@ -171,7 +175,6 @@ def test_a_redis_out_of_memory_refuses_new_jobs_and_keeps_the_queued_ones(parts)
 
 
 def test_a_lone_chain_survives_a_lost_script_lets_others_in_and_can_be_cancelled(parts):
-    """Its worker does not wait for Redis between hops."""
     with begun(http := start(parts)) as (job, events):
         parts.redis.script_flush()
         assert names([next(events) for _ in range(4)]) == REST[:4]
@@ -195,11 +198,12 @@ def test_a_search_goes_ahead_of_queued_chains(parts):
         store, about = ApiStore(parts.variables["HOPMIX_REDIS_URL"]), {"model": "", "digest": ""}
         chain, search = Hops(**about, size=(1, 1), target=1, hops=1), Search(**about, size=(1, 1))
         for id, task in {"a": chain, "b": chain, "c": search}.items():
-            job = Submission(
-                id=id, task=task, inputs={}, spec="", upload_bytes=0, frame_bytes=1, retry=None,
-                sender=Sender(request="", route="", waiting=True),
+            arguments = JobArguments(task=task, request="", route="", waiting=True)
+            terms = Terms(
+                model="", spec="", upload_bytes=0, pixel_bytes=1, deadline_seconds=9,
+                keep_seconds=9, max_jobs=9, max_bytes=1 << 20,
             )  # fmt: skip
-            await store.submit(job, b"", Limits(9, 9, 9, 1 << 20))
+            await store.submit(id, arguments, {}, b"", terms)
         await store.close()
 
     parts.start_redis()
@@ -232,12 +236,56 @@ def test_uncollected_results_are_bounded_and_leave_room_for_streams(parts):
         http.get(f"{jobs[-1]}/result")
     assert (r.status_code, "DELETE" in r.text, len(jobs)) == (429, True, 9)
     assert parts.redis.info("memory")["used_memory"] - before < 1.25 * limit
-    assert names(translate(http, PHOTO, **asked["params"])) == ["start", 1, "done"]
+    assert 20 < int(r.headers["retry-after"]) <= 30
+    keyed = http.post("/translate", **asked, headers={"idempotency-key": "1"})  # as the client's
+    jobs.append(f"/jobs/{keyed.headers['x-job']}")
+    assert names(translate(http, PHOTO, **asked["params"] | {"size": 128}))[-1] == "done"
     huge = http.post("/translate?model=toy&size=256&hops=32", content=PHOTO)
     assert (huge.status_code, "would not fit" in huge.text) == (422, True)
     for job in jobs:
         http.delete(job)
     wait_for(lambda: metric(http, "held_bytes") == 0, 10)
+
+
+def test_new_jobs_evict_the_results_that_have_gone_unread_for_longest(parts):
+    def post():
+        asked = {"model": "toy", "size": 256, "hops": 1}
+        return http.post("/translate", content=PHOTO, params=asked, headers=later)
+
+    later, jobs = {"prefer": "respond-async"}, []
+    http = start(parts, HOPMIX_MAX_REDIS_BYTES=2 << 20, HOPMIX_KEEP_SECONDS=100)
+    while (response := post()).is_success:
+        jobs.append(response.headers["location"])
+        http.get(f"{jobs[-1]}/result")
+    wait = int(response.headers["retry-after"])
+    assert 1 < wait <= 5
+    time.sleep(wait)
+    assert post().status_code == 202
+    assert [http.get(job).status_code for job in jobs] == [404] + [200] * (len(jobs) - 1)
+
+
+def test_workers_with_different_weights_all_answer_with_the_newest(parts, models, tmp_path):
+    http = start(parts)
+    weights.save(tmp_path / "toy", (newer := toys.hopper(8)).card, newer)
+    parts.worker_command = *parts.worker_command[:-1], tmp_path
+    parts.start_worker()
+    digest = folders.read_card(tmp_path / "toy").digest
+    wait_for(lambda: digest in http.get("/models").text)
+    with ThreadPoolExecutor(4) as pool:
+        streams = list(pool.map(lambda m: translate(http, PHOTO, model=m), ["toy", "slow"] * 6))
+    assert {events[-1]["event"] for events in streams} == {"done"}
+    assert {events[0]["digest"] for events in streams[::2]} == {digest}
+    assert metric(http, "retries_total") == 0
+
+
+def test_a_model_that_no_worker_could_load_yet_is_a_503_and_not_a_404(parts, tmp_path):
+    (flag := tmp_path / "no memory").touch()
+    http = start(parts, NO_MEMORY_WHILE=flag)
+    for response in (http.get("/readyz"), http.post("/translate?model=toy", content=PHOTO)):
+        assert (response.status_code, "able to load" in response.text) == (503, True)
+    flag.unlink()
+    wait_for(lambda: http.get("/readyz").status_code == 200)
+    assert names(translate(http, PHOTO, model="toy"))[-1] == "done"
 
 
 def test_a_caller_that_reads_nothing_holds_up_nobody(parts):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,7 +11,7 @@ ONE = 128 * 128
 
 def chain(hops=4, size=(128, 128), target=1, hop=0, alone=False):
     task = Hops(model="m", digest="", size=size, target=target, hops=hops)
-    return Chain("id", task, {}, None, alone, hop)
+    return Chain("id", task, {}, SimpleNamespace(concurrency=lambda _: 2), alone, hop)
 
 
 def scheduler_of(batch_pixels, *chains):
@@ -68,21 +70,23 @@ def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room, concurre
     def most(each):
         return concurrency if each.task.size[0] == 128 and not each.alone else 1
 
-    def launch(batch, beside):
+    def launch(batch, concurrent):
         assert len({each.task.group for each in batch}) == 1
         assert len(batch) == 1 or sum(pixels(each.task) for each in batch) <= room * ONE
-        assert not any(each in other for other in flying for each in batch)
-        assert beside or not flying
-        flying.append(batch)
-        assert all(len(flying) <= most(other[0]) for other in flying)
+        assert not any(each in other for other in under_way for each in batch)
+        assert concurrent or not under_way
+        under_way.append(batch)
+        assert all(len(under_way) <= most(other[0]) for other in under_way)
 
-        def land():
-            assert flying.pop(0) is batch
+        def finish():
+            assert under_way.pop(0) is batch
             advance(scheduler, batch)
 
-        return land
+        return finish
 
-    scheduler, queue, flying = Scheduler(room * ONE, most), list(chains), []
+    for each in chains:
+        each.step.concurrency = lambda shape: concurrency if shape[0] == 128 else 1
+    scheduler, queue, under_way = Scheduler(room * ONE), list(chains), []
     while queue or scheduler.chains:
         while queue and scheduler.has_capacity():
             scheduler.admit(queue.pop())
@@ -91,11 +95,11 @@ def test_every_chain_ends_in_bounded_batches_of_one_group(chains, room, concurre
 
 
 def test_the_next_pass_begins_before_the_last_is_read_but_a_lone_chain_needs_no_thread():
-    def launch(batch, beside):
-        events.append(("begin", *batch, beside))
+    def launch(batch, concurrent):
+        events.append(("begin", *batch, concurrent))
         return lambda: (events.append(("read", *batch)), advance(scheduler, batch))
 
-    scheduler, events = Scheduler(ONE, lambda _: 2), []
+    scheduler, events = Scheduler(ONE), []
     scheduler.admit(a := chain(1))
     scheduler.admit(b := chain(2))
     while scheduler.chains:
@@ -109,5 +113,5 @@ def test_the_next_pass_begins_before_the_last_is_read_but_a_lone_chain_needs_no_
 @given(st.integers(32, 60000))
 def test_a_network_shape_is_a_little_larger_and_divisible(side):
     rung, _ = network_shape((side, 32))
-    assert rung % 32 == 0
+    assert rung == side if side % 16 == 0 else rung % 32 == 0
     assert side <= rung < side + max(32, side / 8)

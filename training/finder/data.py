@@ -14,7 +14,8 @@ import numpy as np
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.listing import list_files
-from hopmix.models.files.photos import Size, read_photo, with_short_side
+from hopmix.models.files.photos import read_photo, with_short_side
+from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.subjects import Subject
 from hopmix.training.data import read_all, require_none
 from hopmix.training.disk_cache import CachedArray, DiskCache

@@ -22,15 +22,8 @@ from hopmix.training.disk_cache import DiskCache
 from hopmix.training.finder.augment import CROP, DISTANCES, random_crop, recoloured
 from hopmix.training.finder.data import Example, load_examples
 from hopmix.training.ganhopper.discriminators import Backbone
-from hopmix.training.run.average import Average
-from hopmix.training.run.trainer import (
-    Review,
-    Stateful,
-    descend,
-    mixed_precision,
-    seed_everything,
-    set_rate,
-)
+from hopmix.training.run.optim import Average, descend, set_rate
+from hopmix.training.run.trainer import Review, Stateful, mixed_precision, seed_everything
 
 HEAD_WIDTH = 96
 MOST_REVIEWED, SHOWN = 200, 24

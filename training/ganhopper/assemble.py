@@ -10,6 +10,7 @@ from hopmix.models.card import AnyCard, FinderSpec, HopperCard, Provenance
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper, HybridProbe
+from hopmix.training.run.edits import with_edits
 from hopmix.training.run.fine_tune import Start
 
 
@@ -43,7 +44,8 @@ def attach_finder(out: Path) -> None:
         model = load_hopper(out)
         # An import's weights are in fp32, and must not lose digits by being saved again.
         half = all(weight.half().float().equal(weight) for weight in model.parameters())
-        weights.save(out, *with_finder(out, None, model.card, model), half)
+        card, network = with_finder(out, None, model.card, model)
+        weights.save(out, with_edits(out, card), network, half)
         print(f"{out} has its finder")
 
 

@@ -1,47 +1,31 @@
 """GANHopper's two folders of photos, decoded once and then drawn from in square views."""
 
-import math
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
-from pydantic import Field, PositiveFloat
 from torch import Tensor, from_numpy, get_num_threads
 
 from hopmix.models.errors import InputError
-from hopmix.models.files.high_bit_depth import Window, deep_values, full_range
+from hopmix.models.files.high_bit_depth import Window, full_range, is_deep, measured
 from hopmix.models.files.listing import list_files
 from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened
-from hopmix.models.files.photos import Size, read_photo, with_short_side
-from hopmix.models.schema import Schema
+from hopmix.models.files.photos import read_photo, with_short_side
+from hopmix.models.files.raster import Raster, Size
 from hopmix.models.tensors import from_bytes
 from hopmix.training.data import read_all, require_none, split
 from hopmix.training.disk_cache import CachedArray, DiskCache
+from hopmix.training.ganhopper.augment import Augment, augmented, marked
 
 WINDOW_FILES = 300
 """A window is measured on at most this many of a domain's files."""
-
-
-class Augment(Schema):
-    zoom: tuple[PositiveFloat, PositiveFloat]
-    """The range of the photo's short side over the crop's side; below 1 there is a border."""
-    tilt: float = Field(ge=0)
-    """The largest rotation either way, in degrees."""
-    drift: float = Field(1000, ge=0)
-    """How far a crop may lie from the photo's centre, in sides of the crop."""
-    tint: float = Field(ge=0, le=1)
-    """The share of views that are browned and streaked, so that a change ignores the coat."""
-    plain: float = Field(0, ge=0, le=1)
-    """The share of views that stay close to the photo's own framing and colour."""
-
-
-PLAIN = Augment(zoom=(1, 1.25), tilt=0, drift=0.08, tint=0)
 
 
 @dataclass(frozen=True)
@@ -88,22 +72,32 @@ class Framing:
         if self.native:
             view = self._crop(stored, chance.random(), chance.random())
         else:
-            photo, size = Image.fromarray(stored.read()), self.size
-            augment = PLAIN if chance.random() < augment.plain else augment
-            zoom = math.exp(chance.uniform(*map(math.log, augment.zoom)))
-            width, height = (round(side * size * zoom / min(photo.size)) for side in photo.size)
-            view = photo.resize((width, height), Image.Resampling.BICUBIC)
-            slack = [(side - size) / 2 for side in view.size]
-            left, top = (
-                round(s + chance.uniform(-1, 1) * min(abs(s), augment.drift * size)) for s in slack
-            )
-            if augment.tilt:
-                degrees = chance.uniform(-augment.tilt, augment.tilt)
-                view = view.rotate(degrees, Image.Resampling.BICUBIC)
-            view = view.crop((left, top, left + size, top + size))
-            if chance.random() < augment.tint:
-                view = _tinted(view, chance)
+            view = augmented(Image.fromarray(stored.read()), self.size, augment, chance)
         return ImageOps.mirror(view) if chance.random() < 0.5 else view
+
+
+class Batch(NamedTuple):
+    """N×3×H×W in [-1, 1]."""
+
+    real: Tensor
+    """What the critics take as real."""
+    inputs: Tensor
+    """The same views for the generators, with the augmentations that they are to undo."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws augmented batches from one domain."""
+
+    framing: Framing
+    photos: Sequence[CachedArray]
+    device: torch.device
+    markings: float = 0
+
+    def draw(self, count: int, augment: Augment) -> Batch:
+        drawn = random.choices(self.photos, k=count)
+        real = self.framing.random_views(drawn, augment).to(self.device)
+        return Batch(real, marked(real, self.markings))
 
 
 @dataclass(frozen=True)
@@ -139,17 +133,6 @@ def load_domains(
     return domains
 
 
-def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
-    """Darker, browner and often streaked, as coats are that the photos may lack."""
-    light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.55)
-    cells = chance.randint(12, 40), chance.randint(5, 24)
-    noise = Image.frombytes("L", cells, chance.randbytes(cells[0] * cells[1]))
-    field = np.asarray(noise.resize(view.size, Image.Resampling.BICUBIC), np.float32)[..., None]
-    streaks = 1 - max(0, chance.uniform(-0.4, 0.5)) * ((field - 140) / 80).clip(0, 1)
-    gains = light * (1 - warmth * np.array([0, 0.5, 1], np.float32))
-    return Image.fromarray((np.asarray(view) * streaks * gains).round().astype(np.uint8))
-
-
 def _read_into(
     framing: Framing, window: Window | None, disk_cache: DiskCache, file: IO[bytes]
 ) -> CachedArray:
@@ -160,12 +143,12 @@ def _measure_window(paths: Sequence[Path]) -> Window | None:
     """Where nearly all the values of the deep files lie, unless they fill their type's range."""
 
     def sample(file: IO[bytes]) -> tuple[np.ndarray, float] | None:
-        with opened(file, MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES) as image:
-            if (values := deep_values(image, file)) is None:
-                return None
-            step = 1 + math.isqrt(image.width * image.height) // 64
-            picked = np.atleast_3d(values)[::step, ::step, :3].astype(float).ravel()
-            return picked[np.isfinite(picked)], full_range(image)[1]
+        with opened(file, MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES) as decoder:
+            raster = decoder.decode()
+        if not (isinstance(raster, Raster) and is_deep(raster)):
+            return None
+        pixels = measured(raster)
+        return pixels[:: 1 + len(pixels) // 4096 | 1].astype(float).ravel(), full_range(raster)[1]
 
     # Unreadable files are named when they are read again.
     samples = list(filter(None, read_all(paths[:: 1 + len(paths) // WINDOW_FILES], sample, [])))

@@ -14,7 +14,7 @@ from pydantic import (
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard, PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.files.high_bit_depth import Window
 from hopmix.models.schema import BelowOne, Schema
-from hopmix.training.ganhopper.data import Augment
+from hopmix.training.ganhopper.augment import Augment
 
 
 class HopperWeights(Schema):

@@ -13,24 +13,20 @@ from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator, UNetGen
 from hopmix.models.tensors import best_precision
 from hopmix.training import losses
 from hopmix.training.data import fingerprint
-from hopmix.training.disk_cache import CachedArray, DiskCache
-from hopmix.training.ganhopper.augment import marked
-from hopmix.training.ganhopper.data import Augment, Framing, load_domains
+from hopmix.training.disk_cache import DiskCache
+from hopmix.training.ganhopper.data import Framing, Sampler, load_domains
 from hopmix.training.ganhopper.discriminators import Backbone, Critic, Pool, Views, together
 from hopmix.training.ganhopper.recipe import HopperRecipe
 from hopmix.training.ganhopper.validate import review_hops
 from hopmix.training.run import distributed
-from hopmix.training.run.average import Average
 from hopmix.training.run.fine_tune import Start, inherit_hopper
-from hopmix.training.run.muon import KernelMuon, split_kernels
+from hopmix.training.run.optim import Average, KernelMuon, descend, set_rate, split_kernels
 from hopmix.training.run.trainer import (
     Review,
     Stateful,
-    descend,
     mean_losses,
     mixed_precision,
     seed_everything,
-    set_rate,
 )
 
 MOST_REVIEWED = 48
@@ -52,7 +48,11 @@ class HopperTrainer:
         self.framing = Framing(recipe.size, recipe.native, max(*recipe.augment.zoom, *closest))
         a, b = load_domains(folders, self.framing, DiskCache(out), start.windows if start else None)
         self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
-        self.photos, held_out = zip(a.split(), b.split(), strict=True)
+        kept, held_out = zip(a.split(), b.split(), strict=True)
+        self.samplers = [
+            Sampler(self.framing, photos, device, markings)
+            for photos, markings in zip(kept, recipe.markings, strict=True)
+        ]
         self.held_out = [
             self.framing.fixed_views(photos[:MOST_REVIEWED], MOST_REVIEWED).to(device)
             for photos in held_out
@@ -103,10 +103,9 @@ class HopperTrainer:
         close = recipe.close_ups and random.random() < recipe.close_ups
         augment = recipe.close_augment if close else recipe.augment
         self.backbone.zoom = 1 if close else recipe.backbone_zoom
+        plain, inputs = zip(*(s.draw(recipe.batch, augment) for s in self.samplers), strict=True)
         with torch.no_grad(), mixed_precision(self.device):
-            real = together(self.backbone, [self._batch(photos, augment) for photos in self.photos])
-        # The critics never see markings on a real photo, and guidance is toward the plain one.
-        inputs = [marked(v[0], share) for v, share in zip(real, recipe.markings, strict=True)]
+            real = together(self.backbone, plain)
         moving = [[inputs[d], *real[d][1:]] for d in (1, 0)]  # moving[d] is on its way to d
         weights, reports = recipe.weights_at(progress), []
         further = recipe.overshoot and distributed.gather(random.random())[0] < recipe.overshoot
@@ -148,7 +147,7 @@ class HopperTrainer:
         }
 
     def _discriminator_update(
-        self, real: list[Views], fake: list[Views], inputs: list[Tensor]
+        self, real: list[Views], fake: list[Views], inputs: Sequence[Tensor]
     ) -> dict[str, Tensor]:
         self.discriminators.requires_grad_(True)
         with mixed_precision(self.device):
@@ -167,10 +166,6 @@ class HopperTrainer:
 
     def _read(self, images: Tensor) -> list[Tensor]:
         return [self.hybrid(images)]
-
-    def _batch(self, photos: list[CachedArray], augment: Augment) -> Tensor:
-        drawn = random.choices(photos, k=self.recipe.batch)
-        return self.framing.random_views(drawn, augment).to(self.device)
 
     def review(self) -> Review:
         self.backbone.zoom = self.recipe.backbone_zoom

@@ -9,10 +9,11 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopmix.models.files.photos import Size
+from hopmix.models.files.labels import UNLABELLED
+from hopmix.models.files.raster import Size
 from hopmix.models.mixmatch.geometry import rays
 from hopmix.models.mixmatch.signals import to_signal
-from hopmix.models.modalities import UNLABELLED, Categorical, Metric, Modality
+from hopmix.models.modalities import Categorical, Metric, Modality
 from hopmix.models.schema import Schema
 
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.card import MixMatchCard
-from hopmix.models.files.photos import Size
-from hopmix.models.files.resize import resize_map
+from hopmix.models.files.raster import Size
 from hopmix.models.mixmatch.signals import to_features, to_signal
-from hopmix.models.modalities import Categorical, Metric
+from hopmix.models.modalities import Categorical, Metric, Picture
 from hopmix.training.mixmatch.augment import Augment, View, recoloured, with_holes
 from hopmix.training.mixmatch.data import Scene
 from hopmix.training.mixmatch.teacher import GUIDE, PseudoLabels
@@ -76,7 +75,7 @@ class Sampler:
             step = card.coder.latent_stride if name == GUIDE else 1
             return view.of_signal(taught.to(self.device).float(), card.modalities.get(name), step)
         modality, size = card.modalities[name], kept_size(card.size)
-        maps = np.stack([resize_map(scene.maps[name], modality, size) for scene, _ in drawn])
+        maps = np.stack([modality.resize(scene.maps[name], size) for scene, _ in drawn])
         return view.of_maps(torch.from_numpy(maps).to(self.device), modality)
 
     def _target(self, name: str, signal: Tensor) -> Tensor:
@@ -90,13 +89,15 @@ class Sampler:
 
     def _features(self, name: str, signal: Tensor, view: View, taught: bool) -> Tensor:
         modality = self.card.modalities[name]
-        if isinstance(modality, Metric):
-            signal = with_holes(signal, self.shake.holes)
-        elif not isinstance(modality, Categorical):
-            signal = recoloured(signal, self.shake.colour)
-        elif taught:  # a user's label map is never a soft one
-            confidence, labels = signal.max(1)
-            signal = to_signal(labels, modality) * (confidence > 0)[:, None]
+        match modality:
+            case Metric():
+                signal = with_holes(signal, self.shake.holes)
+            case Picture():
+                signal = recoloured(signal, self.shake.colour)
+            case Categorical():
+                if taught:  # a user's label map is never a soft one
+                    confidence, labels = signal.max(1)
+                    signal = to_signal(labels, modality) * (confidence > 0)[:, None]
         features = to_features(signal, modality, self.card.coder, view.tangents[: len(signal)])
         return features.contiguous(memory_format=torch.channels_last)
 

@@ -1,27 +1,22 @@
 """A mix and match dataset: two folders `A-B/` and `A-C/`, each with a subfolder a modality."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
 
 import numpy as np
-from pydantic import ValidationError
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.listing import MAP_SUFFIXES, list_files
-from hopmix.models.files.maps import read_depth, read_labels
-from hopmix.models.files.photos import Size, read_photo
-from hopmix.models.files.resize import Map, picture_map, resize_map, same_shape, size_of
-from hopmix.models.modalities import Categorical, Metric, Modality, default_colours
-from hopmix.models.schema import explain
+from hopmix.models.files.raster import Size
+from hopmix.models.files.resize import Map, same_shape, size_of
+from hopmix.models.modalities import Categorical, Metric, Modality
 from hopmix.training.data import read_all, require_none
 from hopmix.training.disk_cache import DiskCache
-
-UNLABELLED_NAMES = {"unlabelled", "unlabeled", "void", "ignore", "__ignore__"}
+from hopmix.training.mixmatch import classes
+from hopmix.training.mixmatch.classes import BLACK_AND_WHITE
 
 
 @dataclass(frozen=True)
@@ -31,8 +26,8 @@ class Scene:
     name: str
     maps: Mapping[str, Map]
     size: Size
-    """Of its files."""
-    paths: tuple[Path, ...] = ()
+    """The size of its files."""
+    paths: Mapping[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,18 +43,31 @@ class Dataset:
         return float(np.median([width / height for width, height in sizes]))
 
 
-def load_dataset(
-    data: Path, known: Mapping[str, Modality], largest: Size, disk_cache: DiskCache
-) -> Dataset:
-    """Read every file, shrunk to `largest`, or name all those that are unmatched or unreadable."""
+def pair_folders(data: Path) -> dict[Path, list[str]]:
+    """The folders named like `rgb-seg`, each with the names of its two modalities."""
     if not data.is_dir():
         raise InputError(f"{data} is not a folder")
-    pairs = {
+    return {
         folder: names
         for folder in sorted(data.iterdir())
         if len(set(names := folder.name.split("-"))) == len(names) == 2
         and all((folder / name).is_dir() for name in names)
     }
+
+
+def load_dataset(
+    data: Path,
+    known: Mapping[str, Modality],
+    largest: Size,
+    disk_cache: DiskCache,
+    revision: int = 2,
+    absent: Collection[str] = (),
+) -> Dataset:
+    """Read every file, shrunk to `largest`, or name all those that are unmatched or unreadable.
+
+    `revision` and `absent` are the recipe's.
+    """
+    pairs = pair_folders(data)
     shared = set.intersection(*map(set, pairs.values())) if len(pairs) == 2 else set()
     if len(shared) != 1:
         raise InputError(
@@ -73,7 +81,13 @@ def load_dataset(
             f"the recipe does not say what {unknown[0]!r} is: add [modalities.{unknown[0]}] with "
             'type = "image", "metric" or "categorical"'
         )
-    modalities = {name: _with_classes(known[name], data) for name in (anchor, *others)}
+    modalities = {name: known[name] for name in (anchor, *others)}
+    labelled = {
+        name: classes.with_classes(modality, data, revision)
+        for name, modality in modalities.items()
+        if isinstance(modality, Categorical)
+    }
+    modalities |= labelled
     problems: list[str] = []
     scenes = {
         other: load_scenes(
@@ -83,6 +97,14 @@ def load_dataset(
     }
     require_none(problems)
     every = [scene for group in scenes.values() for scene in group]
+    for name, modality in labelled.items() if revision > 1 else ():
+        counts = _id_counts(name, every)
+        if classes.is_binary_mask(modality, counts) and modality.colours != BLACK_AND_WHITE:
+            masks = {name: modality.model_copy(update={"colours": BLACK_AND_WHITE})}
+            return load_dataset(data, {**known, **masks}, largest, disk_cache, revision, absent)
+        paths = (scene.paths[name] for scene in every if name in scene.paths)
+        require_none(classes.renumbered_palettes(paths, modality))
+        classes.check_shares(name, modality, counts, absent)
     return Dataset({n: _with_span(m, n, every) for n, m in modalities.items()}, anchor, scenes)
 
 
@@ -108,9 +130,7 @@ def load_scenes(
         if missing := [f"{folder / name}/" for name in modalities if name not in paths]:
             problems.append(f"{next(iter(paths.values()))}: no file in {missing[0]} matches it")
         elif scene := _read_scene(stem, paths, modalities, largest, problems):
-            scenes.append(
-                replace(scene, maps=disk_cache.put_all(scene.maps), paths=(*paths.values(),))
-            )
+            scenes.append(replace(scene, maps=disk_cache.put_all(scene.maps), paths=paths))
     return scenes
 
 
@@ -124,7 +144,7 @@ def _read_scene(
     maps = {
         name: values
         for name, path in paths.items()
-        for values in read_all([path], partial(_read, modalities[name]), problems)
+        for values in read_all([path], modalities[name].read, problems)
     }
     if len(maps) < len(paths):
         return None
@@ -135,38 +155,12 @@ def _read_scene(
         problems.append(f"{seen}: they differ in shape, so they cannot be aligned")
         return None
     kept = (min(width, largest[0]), min(height, largest[1])) if largest else size
-    return Scene(stem, {n: resize_map(v, modalities[n], kept) for n, v in maps.items()}, size)
+    return Scene(stem, {n: modalities[n].resize(v, kept) for n, v in maps.items()}, size)
 
 
-def _read(modality: Modality, file: IO[bytes]) -> Map:
-    if isinstance(modality, Categorical):
-        return read_labels(file, modality)
-    if isinstance(modality, Metric):
-        return read_depth(file, modality.units_per_meter)[0]
-    return picture_map(read_photo(file).image, modality.channels)
-
-
-def names_no_class(name: str) -> bool:
-    return name.strip().lower() in UNLABELLED_NAMES
-
-
-def _with_classes(modality: Modality, data: Path) -> Modality:
-    if not isinstance(modality, Categorical):
-        return modality
-    path, values = data / "classes.json", modality.model_dump()
-    try:
-        values["classes"] = modality.classes or json.loads(path.read_bytes())
-        classes = Categorical.model_validate(values).classes
-    except ValidationError as error:
-        raise InputError(f"{path} must be a list of class names: {explain(error)}") from error
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}, a JSON list of class names: {error}") from error
-    if len(classes) < 2:
-        raise InputError(f"{path} needs at least two classes")
-    if modality.ignore is None and names_no_class(classes[0]):
-        values["ignore"] = 0
-    values["colours"] = modality.colours or default_colours(len(classes), values["ignore"])
-    return Categorical.model_validate(values)
+def _id_counts(name: str, scenes: list[Scene]) -> NDArray[np.int64]:
+    counts = (np.bincount(s.maps[name].ravel(), minlength=256) for s in scenes if name in s.maps)
+    return sum(counts, np.zeros(256, np.int64))
 
 
 def _with_span(modality: Modality, name: str, scenes: list[Scene]) -> Modality:

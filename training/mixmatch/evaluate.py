@@ -11,10 +11,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from hopmix.models.card import MixMatchCard
-from hopmix.models.files.maps import read_depth
-from hopmix.models.files.preview import picture
-from hopmix.models.files.resize import Map, resize_map, size_of
-from hopmix.models.modalities import UNLABELLED, Categorical, Metric
+from hopmix.models.files.depth import read_depth
+from hopmix.models.files.labels import UNLABELLED
+from hopmix.models.files.resize import Map, size_of
+from hopmix.models.modalities import Categorical, Metric
 from hopmix.training.data import read_all, require_none
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.grids import map_grid
@@ -53,7 +53,7 @@ def evaluate_maps(
         trials = list(_translations(card, predict, scene.maps))
         if number % max(1, len(scenes) // GRID_ROWS) == 0 and len(rows) < GRID_ROWS:
             shown = [(n, n, v) for n, v in scene.maps.items()] + [trial[:3] for trial in trials]
-            rows.append([(name, picture(v, card.modalities[m])) for name, m, v in shown])
+            rows.append([(name, card.modalities[m].to_picture(v)) for name, m, v in shown])
         trials += _other_cameras(
             card, predict, scene.maps, masks[number % len(masks)] if masks else None
         )
@@ -100,7 +100,7 @@ def _other_cameras(
         answer = predict(source, target, depth, fov, None)
         return Trial(f"{source}-to-{target}, {name}", target, answer, labels)
 
-    if holes is not None and depth[kept := resize_map(holes, Categorical(), size) == 0].any():
+    if holes is not None and depth[kept := Categorical().resize(holes, size) == 0].any():
         left = np.where(kept, labels, UNLABELLED).astype(np.uint8)
         yield trial("with holes", depth * kept, left)
         yield trial("without holes, on the same pixels", depth, left)
@@ -115,8 +115,8 @@ def _other_cameras(
     larger = width * 5 // 2, height * 5 // 2
     yield trial(
         "2.5 times the size",
-        resize_map(depth, Metric(), larger),
-        resize_map(labels, Categorical(), larger),
+        Metric().resize(depth, larger),
+        Categorical().resize(labels, larger),
     )
 
     tangents = torch.tensor([card.tangents(size)])

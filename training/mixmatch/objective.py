@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.modalities import Categorical, Metric, Modality
+from hopmix.models.modalities import Categorical, Metric, Modality, Picture
 from hopmix.training import losses
 from hopmix.training.mixmatch.data import Scene
 
@@ -35,12 +35,12 @@ class Objective(nn.Module):
             self.register_buffer("class_weights", shares**-balance)
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        if isinstance(self.modality, Categorical):
-            return losses.segmentation_loss(output, target, self.class_weights)
-        output = output.float()
-        if isinstance(self.modality, Metric):
-            error = (
-                output - target.clamp_min(1e-6).log() if self.log_depth else output.exp() - target
-            )
-            return losses.berhu_loss(error, target > 0)
-        return F.mse_loss(output.tanh(), target)
+        match self.modality:
+            case Categorical():
+                return losses.segmentation_loss(output, target, self.class_weights)
+            case Metric() if self.log_depth:
+                return losses.berhu_loss(output.float() - target.clamp_min(1e-6).log(), target > 0)
+            case Metric():
+                return losses.berhu_loss(output.float().exp() - target, target > 0)
+            case Picture():
+                return F.mse_loss(output.float().tanh(), target)

@@ -1,11 +1,11 @@
-"""A mix and match model's answer to one map, by the steps that the server takes."""
+"""A mix and match model's answer to one map, by the functions that a server calls."""
 
 import torch
 
-from hopmix.models.files.resize import Map, resize_map, size_of
+from hopmix.models.files.resize import Map
 from hopmix.models.mixmatch.networks import MixMatch, translate
 from hopmix.models.mixmatch.signals import to_answer
-from hopmix.models.mixmatch.upsample import restore
+from hopmix.models.mixmatch.view import working_view
 
 
 @torch.no_grad()
@@ -19,20 +19,10 @@ def predict(
 ) -> Map:
     """The map of `target` for `values` of `source`, fused with a map of the `anchor` if given."""
     card, device = model.card, next(model.parameters()).device
-    tangents = card.tangents(size_of(values), fov)
-
-    def batch(name: str, values: Map) -> torch.Tensor:
-        small = resize_map(values, card.modalities[name], card.working_size(tangents))
-        return torch.tensor(small[None], device=device)
-
-    alpha = torch.tensor([card.alpha], device=device)
-    signal = translate(
-        model,
-        source,
-        target,
-        batch(source, values),
-        torch.tensor([tangents], device=device),
-        None if anchor is None else (batch(card.anchor, anchor), alpha),
-    )
-    answer = to_answer(signal, card.modalities[target])[0].cpu().numpy()
-    return restore(answer, card.modalities[target], values, card.modalities[source])
+    view, modality = working_view(card, source, values, fov, anchor), card.modalities[target]
+    inputs = {name: torch.tensor(each[None], device=device) for name, each in view.inputs.items()}
+    tangents, alpha = (torch.tensor([each], device=device) for each in (view.tangents, card.alpha))
+    fusion = None if anchor is None else (inputs["anchor"], alpha)
+    signal = translate(model, source, target, inputs["image"], tangents, fusion)
+    answer = to_answer(signal, modality)[0].cpu().numpy()
+    return modality.restore(answer, values, card.modalities[source])

@@ -46,7 +46,10 @@ class MixMatchWeights(Schema):
 class MixMatchRecipe(Schema):
     """docs/training.md describes each setting."""
 
+    revision: Literal[1, 2] = 1
+    """1 for a run that began before classes were checked, and that must read them as it did."""
     seed: int = 0
+    absent: tuple[str, ...] = ()
     modalities: dict[ModalityName, Modality]
     size: tuple[PositiveInt, PositiveInt]
     fov: float = Field(ge=MIN_FOV, le=MAX_FOV)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
-from hopmix.models.files.photos import Size
-from hopmix.models.files.resize import Map, resize_map
+from hopmix.models.files.raster import Size
+from hopmix.models.files.resize import Map
 from hopmix.models.folders import replacing
 from hopmix.models.mixmatch.networks import unit
 from hopmix.models.mixmatch.signals import from_output, to_signal
@@ -30,7 +30,8 @@ from hopmix.training.backbones import imagenet_input, load_pretrained
 from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.mixmatch.data import Dataset, Scene
 from hopmix.training.mixmatch.objective import Objective
-from hopmix.training.run.trainer import mixed_precision, seed_everything, set_rate
+from hopmix.training.run.optim import set_rate
+from hopmix.training.run.trainer import mixed_precision, seed_everything
 
 GUIDE = "_guide"
 GUIDE_CHANNELS = 48
@@ -96,7 +97,7 @@ class Teacher:
             self.seen[id(scene)] = self.disk_cache.put(self.features(scene).numpy())
 
         def example(scene: Scene) -> tuple[Tensor, Tensor]:
-            values = resize_map(scene.maps[name], modality, (4 * self.grid[1], 4 * self.grid[0]))
+            values = modality.resize(scene.maps[name], (4 * self.grid[1], 4 * self.grid[0]))
             return self.features(scene), torch.tensor(values)
 
         objective = Objective(name, modality, scenes, balance=0.25, log_depth=True).to(self.device)
@@ -133,7 +134,7 @@ class Teacher:
             for scene in tqdm(self.dataset.scenes[has], f"Teacher: adding {lacks}", leave=False):
                 features = self.features(scene)
                 signal = self.label(heads[lacks], features, modalities[lacks])
-                true = resize_map(scene.maps[has], modalities[has], size)
+                true = modalities[has].resize(scene.maps[has], size)
                 yield _sharpen(signal[0], true, modalities[has])
                 both = (features[0].float() + features[1].float().flip(2)) / 2
                 yield torch.einsum("chw,ck->khw", both - mean, axes)

@@ -29,17 +29,9 @@ from hopmix.training.mixmatch.recipe import MixMatchRecipe, Route, plan
 from hopmix.training.mixmatch.teacher import GUIDE, GUIDE_CHANNELS, PseudoLabels, pseudo_labels_for
 from hopmix.training.mixmatch.validate import review_maps
 from hopmix.training.run import distributed
-from hopmix.training.run.average import Average
 from hopmix.training.run.fine_tune import Start, inherit_coders
-from hopmix.training.run.muon import KernelMuon, split_kernels
-from hopmix.training.run.trainer import (
-    Review,
-    Stateful,
-    descend,
-    mixed_precision,
-    seed_everything,
-    set_rate,
-)
+from hopmix.training.run.optim import Average, KernelMuon, descend, set_rate, split_kernels
+from hopmix.training.run.trainer import Review, Stateful, mixed_precision, seed_everything
 
 Term = tuple[str, float, Tensor]
 """A loss with its name and its weight."""
@@ -57,9 +49,19 @@ class MixMatchTrainer:
         start: Start[MixMatch] | None = None,
     ) -> None:
         self.recipe, self.device = recipe, device
-        dataset = load_dataset(data, recipe.modalities, kept_size(recipe.size), DiskCache(out))
+        dataset = load_dataset(
+            data,
+            recipe.modalities,
+            kept_size(recipe.size),
+            DiskCache(out),
+            recipe.revision,
+            recipe.absent,
+        )
         self.card = card = recipe.card(dataset)
-        files = ([p for scene in group for p in scene.paths] for group in dataset.scenes.values())
+        files = (
+            [p for scene in group for p in scene.paths.values()]
+            for group in dataset.scenes.values()
+        )
         self.fingerprint = fingerprint(files, card.modalities, start and start.digest)
         self._share_out(dataset, out)
 

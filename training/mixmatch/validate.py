@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hopmix.models.files.preview import picture
 from hopmix.models.mixmatch.networks import MixMatch
-from hopmix.models.mixmatch.upsample import restore
 from hopmix.models.modalities import Picture
 from hopmix.training.grids import map_grid
 from hopmix.training.mixmatch.data import Scene
@@ -34,12 +32,12 @@ def review_maps(
             }
             if pseudo_labels and not isinstance(modalities[lacks], Picture):
                 taught = pseudo_labels[lacks].transpose(1, 2, 0).astype("float32")
-                maps[lacks] = restore(taught, modalities[lacks], maps[has], modalities[has])
+                maps[lacks] = modalities[lacks].restore(taught, maps[has], modalities[has])
                 trials["from the teacher's"] = f"taught-{lacks}-to-{has}", lacks, has, None
-            row = [("input", picture(maps[name], modalities[name])) for name in (anchor, has)]
+            row = [("input", modalities[name].to_picture(maps[name])) for name in (anchor, has)]
             for title, (name, source, target, fused) in trials.items():
                 answer = predict(model, source, target, maps[source], anchor=fused)
-                row.append((title, picture(answer, modalities[target])))
+                row.append((title, modalities[target].to_picture(answer)))
                 if target in maps:
                     tallies.setdefault(name, Scorer(modalities[target])).add(answer, maps[target])
             if number < GRID_ROWS:

@@ -19,8 +19,8 @@ from hopmix.training.ganhopper.data import Framing
 from hopmix.training.morph.discriminators import SHALLOW, Backbones, FeatureCritic, Features, Replay
 from hopmix.training.morph.recipe import MorphRecipe
 from hopmix.training.morph.survey import Survey
-from hopmix.training.run.muon import KernelMuon, split_kernels
-from hopmix.training.run.trainer import Stateful, descend, mixed_precision, set_rate
+from hopmix.training.run.optim import KernelMuon, descend, set_rate, split_kernels
+from hopmix.training.run.trainer import Stateful, mixed_precision
 
 RECENT = 12
 """How many of its own latest destinations a generator is compared with."""

@@ -17,8 +17,8 @@ from hopmix.training.grids import hop_grid
 from hopmix.training.morph.discriminators import Backbones
 from hopmix.training.morph.recipe import MorphRecipe
 from hopmix.training.morph.step import Direction
-from hopmix.training.run.average import Average
 from hopmix.training.run.fine_tune import Start, inherit_hopper
+from hopmix.training.run.optim import Average
 from hopmix.training.run.trainer import (
     Review,
     Stateful,

@@ -25,6 +25,10 @@ _SHIPPED_IN_0_1 = {
 }
 
 
+class OtherRun(InputError):
+    """The folder's run has other settings or data than the command."""
+
+
 @dataclass
 class Position:
     """Where a run stands. It ends at the first of its budgets, counted over all resumes."""
@@ -38,10 +42,12 @@ class Position:
     steps: int = 0
     seconds: float = 0
     merit: float | None = None
-    """Of the model in the run's folder."""
+    """The merit of the model in the run's folder."""
     preset: str | None = None
     start: str | None = None
     """The digest of the model that it was fine-tuned from. Version 0.1 saved neither."""
+    command: str = ""
+    """The one that began the run."""
 
     @property
     def progress(self) -> float:
@@ -68,7 +74,10 @@ def save(out: Path, trainer: Trainer, position: Position) -> None:
     }
     if not distributed.rank():
         with replacing(out / FILE) as file:
-            torch.save(state, file)
+            try:
+                torch.save(state, file)
+            except RuntimeError as error:  # torch hides a failed write behind its own complaint
+                raise error.__context__ or error from None
 
 
 def _load(out: Path, lazily: bool = False) -> dict[str, Any]:
@@ -110,6 +119,14 @@ def stored_in(out: Path) -> Stored | None:
     return Stored(state["recipe"], position, terms) if position.steps else None
 
 
+def is_unfinished(out: Path, command: str) -> bool:
+    """Whether this very command began the run in `out`, and was cut short."""
+    with suppress(InputError):
+        position = position_in(out)
+        return bool(position and position.command == command and 0 < position.progress < 1)
+    return False
+
+
 def position_in(out: Path) -> Position | None:
     return Position(**_load(out, lazily=True)["position"]) if (out / FILE).exists() else None
 
@@ -120,9 +137,9 @@ def restore(out: Path, trainer: Trainer) -> None:
     # Validating fills in the keys that were added since it was saved.
     saved = validated(type(trainer.recipe), state["recipe"]).model_dump(mode="json")
     if changed := [key for key in recipe if recipe[key] != saved[key]]:
-        raise InputError(f"the run in {out} has another {', '.join(changed)}: {START_AGAIN}")
+        raise OtherRun(f"the run in {out} has another {', '.join(changed)}: {START_AGAIN}")
     if state["data"] != trainer.fingerprint:
-        raise InputError(f"the run in {out} has other data, or another --from: {START_AGAIN}")
+        raise OtherRun(f"the run in {out} has other data, or another --from: {START_AGAIN}")
     for name, part in trainer.parts.items():
         part.load_state_dict(state["parts"][name])
     if distributed.rank() < len(

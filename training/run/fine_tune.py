@@ -5,13 +5,13 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from hopmix.models.card import Card, HopperCard
+from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.files.high_bit_depth import Window
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.mixmatch.networks import MixMatch
 from hopmix.models.modalities import Categorical, Modality
-from hopmix.training.mixmatch.data import names_no_class
+from hopmix.training.mixmatch.classes import names_no_class
 
 SAME_SHAPE = "--from needs the architecture of its model: leave that out of the recipe"
 
@@ -35,10 +35,16 @@ class Start(Generic[ModelT]):
 
 def inherited_settings(card: Card) -> dict[str, Any]:
     """The part of a recipe that a model's card settles."""
-    if not isinstance(card, HopperCard):
-        modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
-        settings = card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
-        return settings | {"modalities": modalities}
+    match card:
+        case MixMatchCard():
+            modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
+            settings = card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+            return settings | {"modalities": modalities}
+        case HopperCard():
+            return _hopper_settings(card)
+
+
+def _hopper_settings(card: HopperCard) -> dict[str, Any]:
     keys = {"size", "hops", "generator", "hybrid"}
     settings = card.model_dump(include=keys, exclude_none=True)
     settings |= {"names": card.domains}

@@ -1,11 +1,12 @@
 """The loop that all trainers share: the budget, reviews, checkpoints and the model to keep."""
 
+import errno
 import fcntl
 import math
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,7 @@ from hopmix.models.card import AnyCard, Provenance
 from hopmix.models.errors import InputError
 from hopmix.training.run import checkpoint, distributed
 from hopmix.training.run.checkpoint import START_AGAIN, Position
+from hopmix.training.run.edits import with_edits
 from hopmix.training.run.progress import OUTPUTS, ProgressLog
 from hopmix.training.run.trainer import Trainer, seed_everything
 
@@ -47,7 +49,7 @@ class Run:
 
 def train(prepare: Callable[[], Trainer], run: Run) -> None:
     """Train until the budget is spent, going on from the checkpoint in `run.out` if any."""
-    with ExitStack() as stack:
+    with _reporting_full_disk(run.out), ExitStack() as stack:
         first, progress_log = not distributed.rank(), None
         with distributed.first_goes_first():
             claimed = _claim(run, stack) if first else None
@@ -85,6 +87,19 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
         print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
 
 
+@contextmanager
+def _reporting_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(
+            f"the disk is full ({error.strerror}). {out} keeps its last checkpoint: free some "
+            "room, and the same command goes on from there"
+        ) from error
+
+
 def _claim(run: Run, stack: ExitStack) -> Position:
     """Take the folder for this run alone, and say where the run stands."""
     out = run.out
@@ -105,7 +120,9 @@ def _claim(run: Run, stack: ExitStack) -> Position:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"another run is training into {out}: choose another --out") from None
-    position = found or Position(secrets.token_hex(8), card.digest if card else None)
+    position = found or Position(
+        secrets.token_hex(8), card.digest if card else None, command=run.provenance.command
+    )
     position.preset, position.start = run.preset, run.start
     if run.minutes or run.steps:
         position.budget_minutes, position.budget_steps = run.minutes, run.steps
@@ -146,4 +163,6 @@ def _review(trainer: Trainer, run: Run, position: Position, progress_log: Progre
         spent = run.provenance.model_copy(
             update={"run": position.run, "steps": position.steps, "minutes": minutes}
         )
-        weights.save(run.out, card.model_copy(update={"training": spent}), network)
+        weights.save(
+            run.out, with_edits(run.out, card.model_copy(update={"training": spent})), network
+        )

@@ -1,7 +1,7 @@
 """What the loop asks of a method, and the pieces of a step that the methods share."""
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from hopmix.models.card import AnyCard
 from hopmix.models.schema import Schema
 from hopmix.models.tensors import best_precision
-from hopmix.training.run import distributed
 
 
 class Stateful(Protocol):
@@ -65,26 +64,6 @@ def seed_everything(seed: int) -> None:
 def mixed_precision(device: torch.device) -> torch.autocast:
     """bf16 has fp32's range, so gradients need no scaling."""
     return torch.autocast(device.type, torch.bfloat16, enabled=best_precision(device) == "bf16")
-
-
-def set_rate(
-    optimizer: torch.optim.Optimizer, peak: float, progress: float, flat: float, warm_up: int = 0
-) -> None:
-    """Hold the learning rate at `peak` for the share `flat` of the run, then take it to 0."""
-    for group in optimizer.param_groups:
-        group["steps"] = group.get("steps", 0) + 1  # kept in the optimiser's checkpoint
-        group["lr"] = peak * min(1, group["steps"] / (1 + warm_up), (1 - progress) / (1 - flat))
-
-
-def descend(
-    terms: Iterable[Tensor], network: nn.Module, *optimizers: torch.optim.Optimizer
-) -> None:
-    """One update of `network` on the sum of `terms`, averaged over the run's processes."""
-    torch.stack(list(terms)).sum().backward()
-    distributed.average([p.grad for p in network.parameters() if p.grad is not None])
-    for optimizer in optimizers:
-        optimizer.step()
-    network.zero_grad()
 
 
 def mean_losses(reports: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -1,46 +1,101 @@
-"""Networks on the CPU, compiled by OpenVINO: it fuses the norms and needs no C++ compiler."""
+"""The CPU back end: compiled networks, of which several small ones can run at once."""
 
 import copy
-import sys
-import threading
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+import ctypes
+import gc
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from queue import SimpleQueue
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hopmix.models.card import MIN_SIZE, HopperCard
-from hopmix.models.files.photos import Size
-from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.files.raster import Size
+from hopmix.models.ganhopper.networks import Hop, Hopper
+from hopmix.models.tensors import best_precision
+from hopmix.models.weights import Model
+from hopmix.worker.engine.backend import Network, ServedHop, usual_shapes
+from hopmix.worker.engine.compiler import Compiled, Runner
+from hopmix.worker.engine.conversion import Converter, Graph, convert
+from hopmix.worker.engine.once import once
 from hopmix.worker.engine.quantise import quantise
-from hopmix.worker.engine.rewrites import (
-    has_slow_doubling,
-    has_winograd,
-    rewritten,
-    with_fast_doubling,
-)
-from hopmix.worker.engine.steps import Served
+from hopmix.worker.engine.rewrites import has_winograd, rewritten
+from hopmix.worker.scheduler import Pending
 
-BATCH_PIXELS = 128 * 128
-"""One image: a batch costs a CPU as much as its images do one by one, and delays first frames."""
 LIGHT_WORK = 4e10
-"""Weights × pixels, below which a pass is over before a second thread can help."""
+"""Weights × pixels below which a pass is *light*: it is over before a second thread can help."""
 MAX_CONCURRENCY = 4
 """Most single-threaded passes at once; more would contend for the GIL."""
-MOST_SPARES = 4
-"""Further copies of a network, of 8 MiB or so each, for passes of one shape side by side."""
-
-_CONVERTING = threading.Lock()
-"""Tracing changes the state of all of torch."""
 
 
-class InPlace:
-    """A CPU needs no transfers."""
+class CpuBackend:
+    batch_pixels = 128 * 128
+    """One image: a batch costs as much as its images do one by one, and delays first frames."""
+
+    def __init__(self, precision: str, threads: int) -> None:
+        self.device, self.asked, self.threads = torch.device("cpu"), precision, threads
+        self.precision = precision if precision in ("fp32", "bf16") else best_precision(self.device)
+        """Precision of the layers that are not quantised."""
+        self.lanes = min(threads, MAX_CONCURRENCY)
+        self.pool = ThreadPoolExecutor(self.lanes)
+        self.converter = Converter()
+        self.runners: WeakSet[Runner] = WeakSet()
+        """Those that take any shape, and so grow."""
+        self.runners_at_trim = 0
+
+    def quantises(self, card: HopperCard) -> bool:
+        return self.asked == "int8" or (self.asked == "auto" and card.int8)
+
+    def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
+        """With a graph of its own for one image of each usual shape, where that is much faster."""
+        int8, sizes, threads = self.quantises(card), _light_shapes(hop, card), 1
+        winograd = not card.minimal_padding and not int8
+        any_shape = one_shape = self._graph(_hop_graph, hop, winograd, int8)
+        if int8 and has_winograd(hop.generator) and not sizes:
+            # In int8, OpenVINO gets Winograd's sums right only where it knows the shape.
+            one_shape = self._graph(_hop_graph, hop, True, int8)
+            sizes, threads = {size for size in usual_shapes(card) if size[1] % 8 == 0}, self.threads
+        fixed = {size: Runner(one_shape, self.precision, threads, size) for size in sizes}
+        return Compiled(self._runner(any_shape, self.precision), fixed)
+
+    @torch.inference_mode(False)
+    def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
+        graph = self._graph(convert, network, [tensor.clone() for tensor in example])
+        return Compiled(self._runner(graph, "fp32" if exact else self.precision), {})
+
+    def _graph(self, build: Callable[..., Graph], *arguments: object) -> Callable[[], Graph]:
+        return once(partial(self.converter, partial(build, *arguments)))
+
+    def _runner(self, graph: Callable[[], Graph], precision: str) -> Runner:
+        self.runners.add(runner := Runner(graph, precision, self.threads))
+        self.runners_at_trim += 1
+        return runner
+
+    def reloading(self) -> AbstractContextManager[None]:
+        return self.converter.in_child()
+
+    def release_memory(self) -> None:
+        shrunk = [runner.shrink() for runner in list(self.runners)]
+        if any(shrunk) or len(shrunk) < self.runners_at_trim:  # or a model has been dropped
+            self.runners_at_trim = len(shrunk)
+            gc.collect()
+            with suppress(AttributeError):  # only glibc keeps freed memory until it is asked
+                ctypes.CDLL(None).malloc_trim(0)
+
+    def concurrency(self, model: Model) -> Callable[[Size], int]:
+        light = _light_shapes(Hop(model, 1), model.card) if isinstance(model, Hopper) else set()
+        return lambda shape: self.lanes if shape in light else 1
+
+    def overlap(self, launch: Callable[[], Pending]) -> Pending:
+        with suppress(RuntimeError):  # Python closes the pool once its main thread has ended
+            return self.pool.submit(lambda: launch()()).result
+        return launch()
 
     def send(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
@@ -48,138 +103,21 @@ class InPlace:
     def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
         return lambda: [tensor.numpy() for tensor in tensors]
 
+    def check_device(self) -> None:
+        """A CPU outlasts any error."""
 
-def light_shapes(hop: Hop, usual: Collection[Size]) -> set[Size]:
+    def memory(self) -> int:
+        return psutil.Process().memory_info().rss
+
+
+def _light_shapes(hop: Hop, card: HopperCard) -> set[Size]:
     weights = sum(parameter.numel() for parameter in hop.parameters())
-    return {(width, height) for width, height in usual if weights * width * height < LIGHT_WORK}
+    return {(w, h) for w, h in usual_shapes(card) if weights * w * h < LIGHT_WORK}
 
 
-def prepare_hop(
-    hop: Hop, card: HopperCard, usual: Collection[Size], precision: str, int8: bool, threads: int
-) -> "Compiled":
-    """With a graph of its own for one image of each `usual` shape, where that is much faster."""
-
-    @cache
-    def network(winograd: bool) -> Hop:
-        fast = copy.deepcopy(hop) if int8 else hop  # both directions share the hybrid discriminator
-        fast.generator = rewritten(fast.generator, winograd)
-        if int8:
-            quantise(fast)
-        return fast
-
-    def graph(network: Hop) -> Any:
-        return convert(Served(network), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
-
-    general = partial(network, not card.minimal_padding and not int8)
-    any_shape = one_shape = cache(lambda: graph(general()))
-    sizes, each = light_shapes(hop, usual), 1
-    if sizes and has_slow_doubling(hop.generator):
-        one_shape = cache(lambda: graph(with_fast_doubling(general())))
-    elif int8 and has_winograd(hop.generator) and not sizes:
-        # In int8, OpenVINO gets Winograd's sums right only where it knows the shape.
-        one_shape = cache(lambda: graph(network(True)))
-        sizes, each = {size for size in usual if size[1] % 8 == 0}, threads
-    fixed = {size: Runner(one_shape, precision, each, size) for size in sizes}
-    return Compiled(Runner(any_shape, precision, threads), fixed)
-
-
-def prepare(
-    network: nn.Module, example: Sequence[Tensor], precision: str, threads: int
-) -> "Compiled":
-    graph = partial(convert, network, [tensor.clone() for tensor in example])
-    return Compiled(Runner(graph, precision, threads), {})
-
-
-def _openvino() -> Any:
-    # OpenVINO reports each import to its makers unless this module is missing.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    import openvino
-
-    return openvino
-
-
-def convert(network: nn.Module, example: Sequence[Tensor]) -> Any:
-    """A graph for any batch and size."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that tracing is deprecated
-        # The converter would trace it twice.
-        traced = torch.jit.trace(network.eval(), tuple(example), check_trace=False)
-        shapes = [[-1, tensor.shape[1], -1, -1] for tensor in example]
-        return _openvino().convert_model(traced, example_input=tuple(example), input=shapes)
-
-
-class Runner:
-    """A graph, compiled for any input or for one image of one `size`. Threads take turns."""
-
-    def __init__(
-        self, graph: Callable[[], Any], precision: str, threads: int, size: Size | None = None
-    ) -> None:
-        self.graph, self.threads, self.size = graph, threads, size
-        self.tensor = _openvino().Tensor
-        self.settings = {
-            "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # every worker would pin itself to the same cores
-        }
-        self.idle: SimpleQueue[Any] = SimpleQueue()
-        self.ready, self.growing = False, threading.Lock()
-
-    def warm(self) -> None:
-        with self.growing:
-            if not self.ready:
-                self._add_copy()
-
-    def add_spare(self) -> bool:
-        """Compile another copy while nobody waits for it, unless one is on its way."""
-
-        def add() -> None:
-            try:
-                self._add_copy()
-            finally:
-                self.growing.release()
-
-        if begun := self.growing.acquire(blocking=False):
-            threading.Thread(target=add, daemon=False).start()
-        return begun
-
-    def _add_copy(self) -> None:
-        with _CONVERTING, torch.inference_mode(False), torch.no_grad():
-            graph = self.graph().clone()
-        if self.size:
-            graph.reshape([1, 3, *self.size[::-1]])
-        self.idle.put(_openvino().compile_model(graph, "CPU", self.settings).create_infer_request())
-        self.ready = True
-
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        if not self.ready:
-            self.warm()
-        inputs = {
-            index: self.tensor(tensor.contiguous().numpy(), shared_memory=True)
-            for index, tensor in enumerate(tensors)
-        }
-        request = self.idle.get()
-        try:
-            return [torch.from_numpy(result) for result in request.infer(inputs).to_tuple()]
-        finally:
-            self.idle.put(request)
-
-
-class Compiled:
-    """A network for any batch and size, so that no request waits for a compile."""
-
-    def __init__(self, general: Runner, fixed: Mapping[Size, Runner]) -> None:
-        self.general, self.fixed, self.spares = general, fixed, 0
-
-    def warm(self) -> None:
-        with ThreadPoolExecutor(self.general.threads) as pool:
-            list(pool.map(Runner.warm, [self.general, *self.fixed.values()]))
-
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        count, _, height, width = tensors[0].shape
-        if not (runner := self.fixed.get((width, height))):
-            return self.general(*tensors)
-        if count > 1:  # one by one, so that company changes no bit
-            return [*map(torch.cat, zip(*map(runner, tensors[0].split(1)), strict=True))]
-        if runner.ready and runner.idle.empty() and self.spares < MOST_SPARES:
-            self.spares += runner.add_spare()
-        return runner(*tensors)
+def _hop_graph(hop: Hop, winograd: bool, int8: bool) -> Graph:
+    fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
+    fast.generator = rewritten(fast.generator, winograd)
+    if int8:
+        quantise(fast)
+    return convert(ServedHop(fast), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])

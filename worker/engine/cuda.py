@@ -1,14 +1,20 @@
-"""Networks on a GPU: channels-last under autocast, and if asked for, fused and in CUDA graphs."""
+"""The CUDA back end: channels-last under autocast and, if asked for, fused and in CUDA graphs."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from hopmix.models.files.photos import Size
+from hopmix.models.card import HopperCard
+from hopmix.models.files.raster import Size
+from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.tensors import best_precision
+from hopmix.models.weights import Model
+from hopmix.worker.engine.backend import Network, ServedHop, usual_shapes
+from hopmix.worker.scheduler import Pending
 
 BATCH_PIXELS = 64 * 128 * 128
 
@@ -16,13 +22,44 @@ Graph = tuple[torch.cuda.CUDAGraph, Tensor, Sequence[Tensor]]
 """With the input that it reads and the outputs that it writes."""
 
 
-class Streams:
-    """Pinned transfers on streams of their own, so that they run beside another batch's pass."""
+class CudaBackend:
+    batch_pixels = BATCH_PIXELS
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, precision: str, graphs: bool) -> None:
+        self.device, self.graphs = device, graphs
+        self.precision = best_precision(device) if precision == "auto" else precision
+        # Pinned transfers have streams of their own, so that they overlap another batch's pass.
         # Streams are dealt in turn from a pool for each priority, so no capture gets one of these.
         self.there, self.back = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
+        graphed = [min(usual_shapes(card))] if self.graphs else []
+        return Resident(ServedHop(hop).eval(), self.device, self.precision, graphed)
+
+    @torch.inference_mode(False)
+    def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
+        return Resident(network.eval(), self.device, "fp32" if exact else self.precision)
+
+    def concurrency(self, model: Model) -> Callable[[Size], int]:
+        return lambda _: 2  # the next batch begins before the last one's results are read
+
+    def overlap(self, launch: Callable[[], Pending]) -> Pending:
+        return launch()  # which only queues kernels
+
+    def reloading(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def release_memory(self) -> None:
+        """torch's allocator shares its cache among the models, and frees it when it runs short."""
+
+    def check_device(self) -> None:
+        # Only this stream, since another may be in a capture.
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def memory(self) -> int:
+        return torch.cuda.memory_reserved(self.device)
 
     def send(self, array: NDArray[Any]) -> Tensor:
         torch.cuda.set_device(self.device)  # or leaving a stream would open GPU 0 in this thread
@@ -49,7 +86,7 @@ class Streams:
 
 
 class Resident:
-    """A graph is captured at the start for each batch size of each `graphed` image size.
+    """A network on a GPU, with a CUDA graph for a few batch sizes of each `graphed` image size.
 
     Every other shape runs eagerly, so no request waits for a compile and no cache grows.
     """

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hopmix.models.ganhopper.networks import (
-    Hop,
     MorphGenerator,
     Residual,
     ResNetGenerator,
@@ -16,8 +15,6 @@ from hopmix.models.ganhopper.networks import (
 
 LEAST_CHANNELS = 128
 """With fewer, Winograd's additions cost more than the products that they save."""
-FEW_CHANNELS = 16
-"""One vector's worth, at which an upsampling spends its time on finding each pixel."""
 
 
 def has_winograd(generator: nn.Module) -> bool:
@@ -43,35 +40,6 @@ def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
         trunk = slice(blocks[0], blocks[-1] + 1)
         layers[trunk] = [_Deal(), *map(_with_winograd, layers[trunk]), _Gather()]
     return nn.Sequential(*layers, _four_at_once(last), tanh)
-
-
-def has_slow_doubling(generator: nn.Module) -> bool:
-    return isinstance(generator, UNetGenerator) and generator.detail.out_channels <= FEW_CHANNELS
-
-
-def with_fast_doubling(hop: Hop) -> Hop:
-    """Only for a graph of one shape: in any other, its reshapes become copies."""
-    generator = (hop := copy.deepcopy(hop)).generator
-    assert isinstance(generator, UNetGenerator)
-    generator.doubling[-1] = _DoubleByRows(generator.detail.out_channels)
-    return hop
-
-
-class _DoubleByRows(nn.Module):
-    """Bilinear doubling: across by a convolution, and then down with each row as one vector."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        taps = torch.tensor([[0.25, 0.75, 0], [0, 0.75, 0.25]]).view(2, 1, 1, 1, 3)
-        self.across = _conv((taps * torch.eye(channels)[..., None, None]).flatten(0, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        count, _, height, width = x.shape
-        pairs = self.across(F.pad(x, (1, 1, 0, 0), "replicate")).permute(0, 2, 3, 1)
-        rows = pairs.reshape(count, height, 1, -1).permute(0, 3, 1, 2)
-        rows = F.interpolate(rows, scale_factor=(2.0, 1.0), mode="bilinear").permute(0, 2, 3, 1)
-        shape = count, 2 * height, 2 * width, self.across.in_channels
-        return rows.reshape(shape).permute(0, 3, 1, 2)
 
 
 def _with_winograd(module: nn.Module) -> nn.Module:

@@ -1,20 +1,19 @@
--- Every change to a job, each atomic. store.py lists the keys. Times are in milliseconds.
+-- Every change to a job's own keys, each atomic. keys.py defines those keys. Times are in ms.
 
-local OPEN, HELD, COSTS, METERS = 'hopmix:open', 'hopmix:held', 'hopmix:costs', 'hopmix:meters'
-local QUEUE, TAKEN, QUEUES = 'rq:queue:hopmix', 'rq:queue:hopmix:intermediate', 'rq:queues'
-local STARTED = 'rq:wip:hopmix'
-local SHARED, TOMBSTONE, LEASE, ENDED_RECORD = 3 * 86400 * 1000, 60 * 1000, 6 * 1000, 10 * 1000
-local RECORD_BYTES = 4096
-local END = '99-0' -- after any hop
+local RECORD_BYTES = 4096 -- of Redis's memory, for a job's records apart from its pixels
+local END = '99-0' -- the id of a stream's last entry, which comes after any hop
+local GRACE = 1 / 20 -- the share of its keeping time for which a result cannot be evicted
 
 local call, clock = redis.call, redis.call('TIME')
 local now = clock[1] * 1000 + clock[2] / 1000
-local function key(kind, id) return 'hopmix:' .. kind .. ':' .. id end
-local function field(id, ...) return unpack(call('HMGET', key('job', id), ...)) end
-local function keep_alive(...) for _, name in ipairs({...}) do call('PEXPIRE', name, SHARED) end end
+local function field(id, ...) return unpack(call('HMGET', JOB .. id, ...)) end
+
+local function keep_alive(...)
+  for _, name in ipairs({...}) do call('EXPIRE', name, SHARED_SECONDS) end
+end
 
 local function own_keys(id)
-  return {key('job', id), key('frames', id), key('upload', id), field(id, 'retry') or nil}
+  return {JOB .. id, FRAMES .. id, UPLOAD .. id, field(id, 'retry') or nil}
 end
 
 local function count(name)
@@ -31,6 +30,7 @@ local function charge(id, bytes, ms)
   else
     call('HDEL', COSTS, id)
     call('ZREM', HELD, id)
+    call('ZREM', EVICTABLE, id)
   end
   keep_alive(COSTS, HELD)
 end
@@ -40,23 +40,22 @@ local function finish(id, outcome, about)
   call('ZREM', OPEN, id)
   local ended, keep, size, model, retry = field(id, 'outcome', 'keep', 'size', 'model', 'retry')
   if ended or not keep then return end
-  if call('XLEN', key('frames', id)) == 0 then -- there is nothing to replay
-    call('UNLINK', key('upload', id))
-    size = RECORD_BYTES + #field(id, 'ticket')
+  if call('XLEN', FRAMES .. id) == 0 then -- there is nothing to replay
+    call('UNLINK', UPLOAD .. id)
+    size = RECORD_BYTES + #field(id, 'spec')
   end
   -- These errors ask for another try, which must not be answered with them again.
   if retry and outcome ~= 'done' and about.status ~= 500 then
     call('UNLINK', retry)
-    call('HDEL', key('job', id), 'retry')
+    call('HDEL', JOB .. id, 'retry')
   end
-  call('HSET', key('job', id), 'outcome', outcome)
-  call('XADD', key('frames', id), END, 'about', cjson.encode(about), 'values', '')
-  call('UNLINK', key('input', id))
-  if outcome ~= 'done' and call('LREM', QUEUE, 1, id) + call('LREM', TAKEN, 1, id) > 0 then
-    call('UNLINK', 'rq:job:' .. id)
-  end
+  call('HSET', JOB .. id, 'outcome', outcome)
+  call('XADD', FRAMES .. id, END, 'about', cjson.encode(about), 'values', '')
+  call('UNLINK', INPUT .. id)
   for _, name in ipairs(own_keys(id)) do call('PEXPIRE', name, keep) end
   charge(id, size, keep)
+  call('ZADD', EVICTABLE, now + GRACE * keep, id)
+  keep_alive(EVICTABLE)
   count('jobs/' .. model .. '/' .. outcome)
 end
 
@@ -76,52 +75,24 @@ local function drop(id)
   charge(id, 0)
 end
 
-local function queued() return call('LLEN', QUEUE) + call('LLEN', TAKEN) end
-
--- RQ's records of a job that a worker runs. The execution's id is the worker's name.
-local function execution(id, worker)
-  local name = id .. ':' .. worker
-  return name, 'rq:execution:' .. name, 'rq:executions:' .. id, 'rq:worker:' .. worker
-end
-
-local function lease(id, worker)
-  local name, record, of_job, of_worker = execution(id, worker)
-  local seconds, ends = now / 1000, math.floor((now + LEASE) / 1000)
-  call('HSET', record, 'id', worker, 'job_id', id, 'worker_name', worker, 'last_heartbeat', seconds)
-  call('HSETNX', record, 'created_at', seconds)
-  call('ZADD', of_job, ends, worker)
-  call('ZADD', STARTED, ends, name)
-  call('SADD', of_worker .. ':executions', name)
-  for _, each in ipairs({record, of_job, of_worker .. ':executions'}) do
-    call('PEXPIRE', each, LEASE)
+-- Free `bytes` by dropping the results that have gone unread for longest. If that cannot be done
+-- yet, drop nothing and return how long to wait.
+local function evict(bytes)
+  local ids = {}
+  while bytes > 0 do
+    local id, from = unpack(call('ZRANGE', EVICTABLE, #ids, #ids, 'WITHSCORES'))
+    if not id then return 1000 end -- unfinished jobs hold the rest, and may end at any moment
+    ids[#ids + 1], bytes = id, bytes - (call('HGET', COSTS, id) or 0)
+    if bytes <= 0 and tonumber(from) > now then return from - now end
   end
-  keep_alive(STARTED)
-end
-
--- With no status, the job was cancelled or has missed its deadline, and RQ keeps no record.
-local function end_lease(id, worker, status)
-  local name, record, of_job, of_worker = execution(id, worker)
-  call('UNLINK', record)
-  call('ZREM', of_job, worker)
-  call('ZREM', STARTED, name)
-  call('SREM', of_worker .. ':executions', name)
-  if not status then return call('UNLINK', 'rq:job:' .. id) end
-  local registry = 'rq:' .. status .. ':hopmix'
-  call('HSET', 'rq:job:' .. id, 'status', status)
-  call('ZADD', registry, math.floor((now + ENDED_RECORD) / 1000), id)
-  call('PEXPIRE', 'rq:job:' .. id, ENDED_RECORD)
-  call('PEXPIRE', registry, ENDED_RECORD)
-end
-
-local function show_state(worker)
-  local record = 'rq:worker:' .. worker
-  local state = call('EXISTS', record .. ':executions') == 1 and 'busy' or 'idle'
-  if call('EXISTS', record) == 1 then call('HSET', record, 'state', state) end
+  for _, id in ipairs(ids) do drop(id) end
 end
 
 local ops = {}
 
--- The verdict on a request whose Idempotency-Key has a job already, and that job.
+-- For the API. A verdict is its name, then the id of the job that answers or the seconds to wait.
+
+-- The verdict on a request whose Idempotency-Key has a job already.
 function ops.retried(retry, fingerprint)
   sweep()
   local earlier = call('GET', retry)
@@ -129,181 +100,142 @@ function ops.retried(retry, fingerprint)
   return known and {known == fingerprint and 'again' or 'reused', earlier}
 end
 
--- What `admit` would say, with the id of the job that would answer.
-function ops.consider(id, terms, spec)
+-- The verdict on a new job, for which this makes room if it can.
+function ops.consider(id, terms)
   local t = cjson.decode(terms)
   local repeated = t.retry and ops.retried(t.retry, t.fingerprint)
   if repeated then return repeated end
   sweep()
-  local cost = RECORD_BYTES + #spec + t.kept + t.bytes
+  local cost = RECORD_BYTES + #t.spec + t.upload_bytes + t.pixel_bytes
   if cost > t.max_bytes then return {'huge', ''} end
   if call('ZCARD', OPEN) >= t.max_jobs then return {'queue', ''} end
-  if (call('HGET', COSTS, 'total') or 0) + cost > t.max_bytes then return {'memory', ''} end
-  return {'new', id}
+  local wait = evict((call('HGET', COSTS, 'total') or 0) + cost - t.max_bytes)
+  return wait and {'memory', tostring(math.ceil(wait / 1000))} or {'new', id}
 end
 
--- The caller has just set the job's upload and input, unless Redis was out of memory.
-function ops.admit(id, terms, spec, ...)
-  local verdict, t = ops.consider(id, terms, spec), cjson.decode(terms)
-  if call('EXISTS', key('input', id), key('upload', id)) < (t.kept > 0 and 2 or 1) then
-    verdict = {'memory', ''}
-  end
+-- The same transaction has just set the job's input and upload.
+function ops.admit(id, terms)
+  local verdict, t = ops.consider(id, terms), cjson.decode(terms)
   if verdict[1] ~= 'new' then
-    call('UNLINK', key('input', id), key('upload', id))
+    call('UNLINK', INPUT .. id, UPLOAD .. id)
     return verdict
   end
-  local record, life, size = key('job', id), t.limit + t.keep, RECORD_BYTES + #spec + t.kept
-  call('HSET', record, 'ticket', spec, 'size', size, 'began', now, 'limit', t.limit,
-    'keep', t.keep, 'model', t.model, 'sender', t.sender)
-  call('PEXPIRE', record, life)
-  call('PEXPIRE', key('input', id), t.limit) -- so that it goes at the deadline, and not before
+  local limit, keep = t.deadline_seconds * 1000, t.keep_seconds * 1000
+  local size = RECORD_BYTES + #t.spec + t.upload_bytes
+  call('HSET', JOB .. id, 'spec', t.spec, 'size', size, 'began', now, 'limit', limit,
+    'keep', keep, 'model', t.model)
+  call('PEXPIRE', JOB .. id, limit + keep)
+  call('PEXPIRE', INPUT .. id, limit) -- so that it goes at the deadline, and not before
   if t.retry then
-    call('SET', t.retry, id, 'PX', life)
-    call('HSET', record, 'retry', t.retry, 'fingerprint', t.fingerprint)
+    call('SET', t.retry, id, 'PX', limit + keep)
+    call('HSET', JOB .. id, 'retry', t.retry, 'fingerprint', t.fingerprint)
   end
-  call('ZADD', OPEN, now + t.limit, id)
-  charge(id, size + t.bytes, life)
-  call('HSET', 'rq:job:' .. id, ...)
-  call('PEXPIRE', 'rq:job:' .. id, t.limit + TOMBSTONE)
-  call(t.urgent and 'LPUSH' or 'RPUSH', QUEUE, id)
-  call('SADD', QUEUES, QUEUE)
-  keep_alive(OPEN, QUEUE, QUEUES)
+  call('ZADD', OPEN, now + limit, id)
+  charge(id, size + t.pixel_bytes, limit + keep)
+  keep_alive(OPEN)
   return verdict
 end
 
-function ops.strike(id, worker)
-  if field(id, 'began') then call('HSET', key('job', id), 'strike:' .. worker, 1) end
-end
-
-function ops.acquit(id, worker) call('HDEL', key('job', id), 'strike:' .. worker) end
-
-local function add_frame(id, hop, last, about, values)
-  if call('EXISTS', key('input', id)) == 0 then return 'unwanted' end
-  local frames = key('frames', id)
-  local ahead = hop - call('XLEN', frames)
-  if ahead > 1 then -- Redis has restarted from an older state
-    ops.fail(id, 503, 'Redis has lost frames of the job: send it again')
-    return 'unwanted'
-  end
-  if ahead == 1 then
-    call('XADD', frames, hop .. '-0', 'about', about, 'values', values)
-    call('PEXPIRE', frames, call('PTTL', key('job', id)))
-    call('HINCRBY', key('job', id), 'size', #values)
-  end
-  if last then
-    local began, waited = field(id, 'began', 'waited')
-    local hops = call('XLEN', frames)
-    finish(id, 'done', {hops = hops, queue_ms = tonumber(waited or 0), total_ms = now - began})
-  end
-  return ahead == 1 and 'new' or 'old'
-end
-
-function ops.fail(id, status, detail)
-  finish(id, 'failed', {status = tonumber(status), detail = detail})
-end
-
--- The next job that is still wanted, now leased to the worker. An idle worker waits by moving a job
--- to TAKEN; if it dies before this, any other finds the job there. If Redis refused that move, the
--- worker reads only the error, so one that has `waited` takes nothing from the queue.
-local function take(worker, waited)
-  while true do
-    local id = call('LPOP', TAKEN) or not waited and call('LPOP', QUEUE)
-    if not id then return false end
-    local job = 'rq:job:' .. id
-    local data, input = call('HGET', job, 'data'), call('GET', key('input', id))
-    local began, limit, sender = field(id, 'began', 'limit', 'sender')
-    if data and input and began then
-      call('HSET', job, 'status', 'started', 'worker_name', worker)
-      call('PEXPIRE', job, limit + TOMBSTONE)
-      lease(id, worker)
-      local strikes = 0
-      for _, name in ipairs(call('HKEYS', key('job', id))) do
-        if name:find('^strike:') then strikes = strikes + 1 end
-      end
-      local again = 1 - call('HSETNX', key('job', id), 'waited', now - began)
-      if again == 1 then count('retries') end
-      return {id, data, input, sender, strikes, tostring(now - began), again}
-    end
-    end_lease(id, worker, data and not began and 'failed') -- it is not hopmix's, or has ended
-  end
-end
-
--- A worker hands in its results, five arguments each, and may take another job.
-local function turn(worker, wish)
-  local receipts, changed = {}, false
-  for at = 4, #ARGV, 5 do
-    local id, kind, number, text, values = unpack(ARGV, at, at + 4)
-    local receipt, status = 'new', kind ~= 'frame' and kind
-    if kind == 'failed' then
-      ops.fail(id, number, text)
-    else
-      receipt = add_frame(id, number, kind == 'finished', text, values)
-    end
-    if status or receipt == 'unwanted' then
-      end_lease(id, worker, receipt ~= 'unwanted' and status)
-      changed = true
-    end
-    receipts[#receipts + 1] = receipt
-  end
-  local taken = wish ~= 'none' and take(worker, wish == 'waited')
-  if changed or taken then show_state(worker) end
-  return {receipts, taken, queued()}
-end
-
--- A lease that has ended or run out stays so. Returns the clock that leases go by, in seconds.
-function ops.renew(worker, ...)
-  for _, id in ipairs({...}) do
-    if call('ZSCORE', STARTED, (execution(id, worker))) then lease(id, worker) end
-  end
-  local held = 'rq:worker:' .. worker .. ':executions'
-  for _, name in ipairs(call('SMEMBERS', held)) do -- such as those that it dropped in an outage
-    if not call('ZSCORE', STARTED, name) then call('SREM', held, name) end
-  end
-  show_state(worker)
-  return math.floor(now / 1000)
-end
-
 -- Where the job stands. It also ends a job that nothing else would: RQ drops some without a word.
-function ops.look(id)
-  local began, limit, ended = field(id, 'began', 'limit', 'outcome')
+function ops.look(id, rq_record)
+  local began, limit, keep, ended = field(id, 'began', 'limit', 'keep', 'outcome')
   if not began then return false end
-  local status = call('HGET', 'rq:job:' .. id, 'status')
-  if not ended and now >= began + limit then
+  if ended then
+    call('ZADD', EVICTABLE, 'XX', now + GRACE * keep, id) -- someone still wants it
+  elseif now >= began + limit then
     time_out(id)
-  elseif not ended and status ~= 'queued' and status ~= 'started' then
+  elseif call('EXISTS', rq_record) == 0 then
     ops.fail(id, 500, 'the job was lost, or its worker died on every try: see the log')
   end
-  local outcome, spec = field(id, 'outcome', 'ticket')
-  local frames = key('frames', id)
-  local ending = call('XRANGE', frames, END, END)[1]
-  local made = call('XLEN', frames) - (ending and 1 or 0)
-  local state = outcome or (status == 'queued' and made == 0 and 'queued' or 'running')
-  return {state, made, spec, ending and ending[2][2] or false}
+  local outcome, spec, taken = field(id, 'outcome', 'spec', 'waited')
+  local ending = call('XRANGE', FRAMES .. id, END, END)[1]
+  local made = call('XLEN', FRAMES .. id) - (ending and 1 or 0)
+  return {outcome or (taken and 'running' or 'queued'), made, spec, ending and ending[2][2] or false}
 end
 
--- A job that has not ended stays for a while without its pixels, so that its readers learn why.
+-- Returns whether there is such a job.
 function ops.cancel(id)
-  local spec, ended = field(id, 'ticket', 'outcome')
+  local spec, ended = field(id, 'spec', 'outcome')
   if not spec then return 0 end
   if ended and ended ~= 'cancelled' then
     drop(id)
   elseif not ended then
-    call('XTRIM', key('frames', id), 'MAXLEN', 0)
-    call('HSET', key('job', id), 'keep', TOMBSTONE)
+    call('XTRIM', FRAMES .. id, 'MAXLEN', 0)
+    call('HSET', JOB .. id, 'keep', CANCELLED_SECONDS * 1000)
     finish(id, 'cancelled', {status = 409, detail = 'the job was cancelled: send it again'})
   end
   return 1
 end
 
+-- Returns whether a worker may have yet to take it.
 function ops.release(id, outcome)
+  local waiting = field(id, 'outcome') ~= 'done'
   finish(id, outcome, {status = 409, detail = "the job's caller has gone"})
   drop(id)
+  return waiting
 end
 
 function ops.load()
   sweep()
-  return {queued(), call('ZCARD', OPEN), tonumber(call('HGET', COSTS, 'total') or 0)}
+  return {call('ZCARD', OPEN), tonumber(call('HGET', COSTS, 'total') or 0)}
 end
 
-if ARGV[1] == 'turn' then return turn(ARGV[2], ARGV[3]) end -- too many to unpack
+-- For workers.
+
+-- The job's age, its strikes and whether it was begun before, or nothing if it has ended.
+function ops.start(id)
+  local began = field(id, 'began')
+  if not began or call('EXISTS', INPUT .. id) == 0 then return false end
+  local strikes = 0
+  for _, name in ipairs(call('HKEYS', JOB .. id)) do
+    if name:find('^strike:') then strikes = strikes + 1 end
+  end
+  local again = 1 - call('HSETNX', JOB .. id, 'waited', now - began)
+  if again == 1 then count('retries') end
+  return {call('GET', INPUT .. id), tostring(now - began), strikes, again}
+end
+
+function ops.strike(id, worker)
+  if field(id, 'began') then call('HSET', JOB .. id, 'strike:' .. worker, 1) end
+end
+
+function ops.acquit(id, worker) call('HDEL', JOB .. id, 'strike:' .. worker) end
+
+function ops.fail(id, status, detail)
+  finish(id, 'failed', {status = tonumber(status), detail = detail})
+  return 'new'
+end
+
+local function add_frame(id, hop, about, values, last)
+  if call('EXISTS', INPUT .. id) == 0 then return 'unwanted' end
+  local ahead = hop - call('XLEN', FRAMES .. id)
+  if ahead > 1 then -- Redis has restarted from an older state
+    ops.fail(id, 503, 'Redis has lost frames of the job: send it again')
+    return 'unwanted'
+  end
+  if ahead == 1 then
+    call('XADD', FRAMES .. id, hop .. '-0', 'about', about, 'values', values)
+    call('PEXPIRE', FRAMES .. id, call('PTTL', JOB .. id))
+    call('HINCRBY', JOB .. id, 'size', #values)
+  end
+  if last then
+    local began, waited = field(id, 'began', 'waited')
+    local hops = call('XLEN', FRAMES .. id)
+    finish(id, 'done', {hops = hops, queue_ms = tonumber(waited or 0), total_ms = now - began})
+  end
+  return ahead == 1 and 'new' or 'old'
+end
+
+-- A batch's results, five arguments each: frame, last or fail, the job, and what that takes.
+local function publish()
+  local receipts = {}
+  for at = 2, #ARGV, 5 do
+    local kind, id, number, text, values = unpack(ARGV, at, at + 4)
+    receipts[#receipts + 1] = kind == 'fail' and ops.fail(id, number, text)
+      or add_frame(id, number, text, values, kind == 'last')
+  end
+  return receipts
+end
+
+if ARGV[1] == 'publish' then return publish() end -- it can have too many arguments to unpack
 return ops[ARGV[1]](unpack(ARGV, 2))

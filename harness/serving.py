@@ -1,4 +1,4 @@
-"""Real hopmix processes on loopback, and their answers. The benchmarks use these too."""
+"""Real hopmix processes on loopback, and their answers."""
 
 import base64
 import io
@@ -16,8 +16,11 @@ from pathlib import Path
 
 import httpx2
 import numpy as np
+import pillow_heif
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+
+pillow_heif.register_heif_opener()  # to write HEIC, which hopmix only reads
 
 HOPMIX = [sys.executable, "-P", "-m", "hopmix.app"]
 

@@ -11,7 +11,7 @@ from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ResNetSpec
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
 
-CAT = Path(__file__).parents[2] / "app" / "static" / "cat.jpg"
+CAT = Path(__file__).parents[1] / "app" / "static" / "cat.jpg"
 CLASSES = ["unlabelled", "wall", "floor", "box"]
 
 TINY_HOPPER = [

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from redis import RedisError
 
+from harness.serving import HOPMIX, client_for, running, wait_for
 from hopmix.app.cli.supervisor import redis_command
-from hopmix.worker.queue.store import connect
-from tests.support.serving import HOPMIX, client_for, running, wait_for
+from hopmix.worker.queue.connection import connect
 
 
 class Cluster:

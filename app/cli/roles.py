@@ -1,0 +1,63 @@
+"""`hopmix serve`, `api` and `worker`. Each imports only its own part: the API needs no torch."""
+
+import gc
+import logging
+from argparse import Namespace
+
+from redis import RedisError
+
+from hopmix.app.logs import start_log
+from hopmix.app.settings import Settings, load_settings
+from hopmix.models.errors import InputError
+from hopmix.worker.queue.connection import check_server
+
+log = logging.getLogger(__name__)
+
+
+def _settings(args: Namespace) -> Settings:
+    settings = load_settings(vars(args))
+    start_log(settings.log_level)
+    return settings
+
+
+def serve(args: Namespace) -> None:
+    from hopmix.app.cli import supervisor
+
+    supervisor.serve(_settings(args))
+
+
+def api(args: Namespace) -> None:
+    from hopmix.app.api.server import run_api
+
+    run_api(_settings(args), args.fd)
+
+
+def worker(args: Namespace) -> None:
+    settings = _settings(args)
+    try:
+        check_server(settings.require_redis())
+        _work(settings)
+    except RedisError as error:
+        raise InputError(f"cannot reach Redis: {error}") from error
+    except InputError:
+        raise
+    except Exception:
+        log.critical("The worker cannot go on", exc_info=True)
+        raise SystemExit(1) from None
+
+
+def _work(settings: Settings) -> None:
+    import torch
+
+    from hopmix.worker.catalog import Catalog
+    from hopmix.worker.engine.engine import Engine
+    from hopmix.worker.queue.loop import WorkerLoop
+    from hopmix.worker.queue.watchdog import Watchdog
+
+    torch.set_num_threads(1)  # it only moves pixels about, and would spin on OpenVINO's cores
+    engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
+    gc.freeze()  # so that no job waits for the collector to walk through all of torch
+    catalog = Catalog(settings.models, engine.load, engine.reload)
+    scheduler = engine.scheduler(settings.batch_pixels)
+    watchdog = Watchdog(settings.hop_seconds, settings.pulse_file)
+    WorkerLoop(settings.require_redis(), engine, catalog, scheduler, watchdog).run()

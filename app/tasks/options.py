@@ -1,0 +1,105 @@
+"""The options of the two routes. The client's keywords and the command line's flags are these."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from hopmix.app.tasks.formats import CHAIN_FORMATS, MAP_FORMATS
+from hopmix.models.card import MAX_FOV, MAX_HOPS, MIN_FOV, MIN_SIZE
+from hopmix.models.errors import InputError
+from hopmix.models.files.photos import Box, Encoding
+from hopmix.models.ganhopper.subjects import MAX_SUBJECTS
+from hopmix.models.schema import Schema
+
+if TYPE_CHECKING:
+    ChainFormatName = str
+    MapFormatName = str
+else:
+    ChainFormatName, MapFormatName = Literal[*CHAIN_FORMATS], Literal[*MAP_FORMATS]
+
+ModelName = Annotated[
+    str,
+    BeforeValidator(lambda name: os.fspath(name) if isinstance(name, os.PathLike) else name),
+    Field(description="A model's name or, with no server, its folder"),
+]
+
+
+class ChainOptions(Schema):
+    hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] | Literal["auto"] | None = Field(
+        None, description="1 to 32, or `auto` to stop on arrival. Default: the model's"
+    )
+    model: ModelName = "cat2dog"
+    to: str | None = Field(None, description="The domain to move toward. Default: the second")
+    size: int | None = Field(
+        None, ge=MIN_SIZE, le=1 << 16, description="The short side to work at. Default: the model's"
+    )
+    crop: str | None = Field(
+        None,
+        max_length=64,
+        description="`auto` for the subject that the model finds, `none` for the whole picture, or "
+        "x,y,w,h in pixels of the upright upload. Default: auto if the model has a finder",
+    )
+    subject: int | None = Field(
+        None, ge=1, le=MAX_SUBJECTS, description="Which one, from the most prominent. Default: 1"
+    )
+    output: Literal["working", "full"] = Field(
+        "working", description="`full` carries each frame back onto the upload, at its own size"
+    )
+    format: ChainFormatName | None = Field(None, description="Default: by Accept, or else ndjson")
+    encoding: Encoding | None = Field(None, description="Each frame's file type. Default: png")
+
+    @field_validator("hops", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: object, check: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise PydanticCustomError(
+                "hops", "give 1 to {most}, or 'auto'", {"most": MAX_HOPS}
+            ) from None
+
+    @field_validator("crop", mode="before")
+    @classmethod
+    def _from_numbers(cls, value: Any) -> Any:
+        is_box = hasattr(value, "__iter__") and not isinstance(value, str)
+        return ",".join(map(str, value)) if is_box else value
+
+    @property
+    def box(self) -> Box | None:
+        if self.crop is None or self.crop in ("auto", "none"):
+            return None
+        try:
+            x, y, width, height = map(int, self.crop.split(","))
+        except ValueError:
+            raise InputError("crop: give auto, none, or four whole numbers as x,y,w,h") from None
+        if min(x, y) < 0 or min(width, height) < 1:
+            raise InputError("crop: x and y start at 0, and the width and height at 1")
+        return x, y, width, height
+
+
+class PredictionOptions(Schema):
+    model: ModelName = "indoor"
+    format: MapFormatName = "png"
+    fov: float | None = Field(
+        None,
+        ge=MIN_FOV,
+        le=MAX_FOV,
+        description="The camera's horizontal field of view in degrees. Default: the model's",
+    )
+    units_per_meter: float | None = Field(
+        None,
+        ge=1e-9,
+        le=1e9,
+        description="The depth map's unit. Default: 1000 for integers, 1 for floats",
+    )
+    alpha: float | None = Field(
+        None, ge=0, le=1, description="The weight of `image` against `rgb`. Default: the model's"
+    )

@@ -31,7 +31,7 @@ def train(device, root):
         ("mixmatch", toys.write_rooms(root / "rooms"), ["teacher=false"]),
     ]:
         flags = "--out", root / "models" / method, "--device", device, "--minutes", "0.25"
-        command = *HOPMIX, "train", method, data, *flags, "--reviews", "1"
+        command = *HOPMIX, "train", method, data, *flags, "--reviews", "1", "--preset", "compact"
         subprocess.run([*command, *toys.set_flags(settings)], check=True)
 
 

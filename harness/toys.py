@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ResNetSpec
+from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ProbeSpec, ResNetSpec, RestyleSpec
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
 
@@ -39,6 +39,24 @@ def set_flags(settings):
     return [word for setting in settings for word in ("--set", setting)]
 
 
+TINY_COMPACT = ["--preset=compact", *set_flags(TINY_HOPPER)]
+
+
+def tiny_restyle(resnet, dino):
+    """Settings for the default preset, with these small backbones."""
+    return [
+        "size=64",
+        "chains=4",
+        "generator.widths=[8,8,8,32,32]",
+        "hybrid.widths=[16,16,16,8]",
+        f'backbone="{resnet}"',
+        f'transformer="{dino}"',
+        "layers=[1]",
+        "replay=6",
+        "warm_up=0",
+    ]
+
+
 def photo(width=96, height=64, seed=0):
     """Smooth, colourful and with no symmetry."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), np.uint8)
@@ -55,6 +73,17 @@ def hopper(width=4, blocks=1, hybrid=True, cyclegan=False):
         hybrid=PatchSpec(width=4, halvings=2) if hybrid else None,
     )
     return Hopper(card).eval().requires_grad_(False)
+
+
+def restyler():
+    """With random weights, but a pace of a half and a change that can be seen."""
+    torch.manual_seed(0)
+    generator, hybrid = RestyleSpec(widths=(8,) * 5), ProbeSpec(widths=(8,) * 4)
+    card = HopperCard(domains=("a", "b"), size=64, hops=2, generator=generator, hybrid=hybrid)
+    model = Hopper(card).eval().requires_grad_(False)
+    model.generators[1].pace[-1].bias.fill_(0.5)
+    model.generators[1].up[-1][-1].weight.mul_(10)
+    return model
 
 
 def write_domains(folder, count=12):

@@ -1,11 +1,20 @@
 """Train and serve image translators. The folders beside this one install as its sub-packages."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hopmix.app.client import AsyncClient, Client
+    from hopmix.models.weights import Model
 
-__all__ = ["AsyncClient", "Client"]
+__all__ = ["AsyncClient", "Client", "load"]
+
+
+def load(model: str | os.PathLike[str]) -> "Model":
+    """A shipped model or a model folder as an `nn.Module`: in fp32, frozen and on the CPU."""
+    from hopmix.models import folders, weights
+
+    return weights.load(folders.locate(os.fspath(model)))
 
 
 def __getattr__(name: str) -> Any:

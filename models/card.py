@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from hopmix.models.files.bands import RGB8, PixelFormat
 from hopmix.models.files.high_bit_depth import Window
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import Schema
@@ -81,7 +82,17 @@ class MorphSpec(Schema):
     """The width in pixels of the border over which a change fades to nothing."""
 
 
-GeneratorSpec = Annotated[ResNetSpec | UNetSpec | MorphSpec, Field(discriminator="type")]
+class RestyleSpec(Schema):
+    """Like `MorphSpec`, but a decoder on the frozen ResNet that the hybrid discriminator holds."""
+
+    type: Literal["restyle"] = "restyle"
+    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    """Channels at full size and at each of four halvings."""
+
+
+GeneratorSpec = Annotated[
+    ResNetSpec | UNetSpec | MorphSpec | RestyleSpec, Field(discriminator="type")
+]
 
 
 class PatchSpec(Schema):
@@ -109,6 +120,10 @@ def _apart(points: tuple[Point, Point]) -> tuple[Point, Point]:
 
 Landmarks = Annotated[tuple[Point, Point], AfterValidator(_apart)]
 """Where a subject's two points lie in the square that a generator sees."""
+
+
+_Classes = Annotated[tuple[Annotated[int, Field(ge=0, lt=1000)], ...], Field(min_length=1)]
+ImageNetClasses = tuple[_Classes, _Classes]
 
 
 class FinderSpec(Schema):
@@ -144,6 +159,18 @@ class HopperCard(BaseCard):
     """Whether its frames keep 40 dB in int8, which a CPU then uses by default."""
     windows: tuple[Window | None, Window | None] = (None, None)
     """For each domain, the values of a deep image that stand for black and white."""
+    formats: tuple[PixelFormat, PixelFormat] = (RGB8, RGB8)
+    """Each domain's channels and number type."""
+    classes: ImageNetClasses | None = None
+    """For evaluation: the ImageNet classes that count as each domain."""
+
+    @property
+    def is_rgb8(self) -> bool:
+        return self.formats == (RGB8, RGB8)
+
+    def channels(self, target: int) -> tuple[int, int]:
+        """Those of a hop's input and of its frame."""
+        return self.formats[1 - target].channels, self.formats[target].channels
 
     @property
     def targets(self) -> tuple[int, ...]:
@@ -154,6 +181,21 @@ class HopperCard(BaseCard):
     def minimal_padding(self) -> bool:
         """Whether images are padded as little as can be, to give what its original code would."""
         return self.generator.type == "resnet" and self.generator.cyclegan
+
+    @property
+    def draws_destinations(self) -> bool:
+        """Whether each hop draws the finished picture, and moves a share of the way to it."""
+        return self.generator.type in ("morph", "restyle")
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if len(set(self.channels(1))) > 1 and self.hops > 1:
+            raise ValueError("a model between different numbers of channels has one hop")
+        if not self.is_rgb8 and (self.finder or self.generator.type in ("unet", "morph")):
+            raise ValueError("finders, and unet and morph generators, are for 8-bit RGB")
+        if self.generator.type == "restyle" and not isinstance(self.hybrid, ProbeSpec):
+            raise ValueError("a restyle generator needs a hybrid discriminator with a ResNet")
+        return self
 
     @field_validator("domains")
     @classmethod

@@ -66,7 +66,7 @@ def _hops(model: Hopper) -> Iterator[Graph]:
     card = model.card
     for target in card.targets:
         arguments = {
-            "args": (torch.zeros(2, 3, 64, 96),),
+            "args": (torch.zeros(2, card.channels(target)[0], 64, 96),),
             "input_names": ["image"],
             "output_names": ["frame", "hybridness"][: 1 + bool(model.hybrid)],
             "dynamic_shapes": [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}],

@@ -18,6 +18,13 @@ def to_bytes(images: Tensor) -> Tensor:
     return ((images + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
 
 
+def as_rgb(images: Tensor) -> Tensor:
+    """Three channels for a pretrained network or the eye: grey, or else the first three bands."""
+    if images.size(1) >= 3:
+        return images if images.size(1) == 3 else images[:, :3]
+    return images.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+
+
 def pick_device(name: str) -> torch.device:
     """`auto`, `cpu`, `cuda` or `cuda:N` as a device that exists."""
     if name == "auto":

@@ -35,6 +35,15 @@ def save(folder: Path, card: AnyCard, network: nn.Module, half: bool = True) -> 
             for name, tensor in network.state_dict().items()
         }
     )
+    _write(folder, card, weights)
+
+
+def copy(source: Path, folder: Path, card: AnyCard) -> None:
+    """Put the weights of the model in `source` into `folder`, under this card."""
+    _write(folder, card, _weights_file(source, read_any_card(source)).read_bytes())
+
+
+def _write(folder: Path, card: AnyCard, weights: bytes) -> None:
     card = card.model_copy(update={"digest": _digest(weights)})
     folder.mkdir(parents=True, exist_ok=True)
     current = _weights_file(folder, card)

@@ -1,5 +1,6 @@
 """Folders of training files, read by the same code as uploads."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from hopmix.models.errors import InputError
 T = TypeVar("T")
 
 VALIDATION_SHARE = 0.1
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def read_all(paths: Sequence[Path], read: Callable[[IO[bytes]], T], problems: list[str]) -> list[T]:
@@ -23,6 +25,8 @@ def read_all(paths: Sequence[Path], read: Callable[[IO[bytes]], T], problems: li
             with path.open("rb") as file:
                 results.append(read(file))
         except (InputError, OSError) as error:
+            if getattr(error, "errno", None) in DISK_FULL:  # that of its decoded copy
+                raise
             problems.append(f"{path}: {error}")
     return results
 
@@ -52,10 +56,15 @@ def split(names: Sequence[str], share: float = VALIDATION_SHARE) -> tuple[list[i
     return order[held if share else 0 :], order[:held]
 
 
-def domain_folders(data: Path, prefix: str) -> tuple[Path, Path]:
-    """Such as `trainA` and `trainB`, in any of the layouts that other projects use."""
+def domain_folders(data: Path, prefix: str, paired: bool = False) -> tuple[Path, Path]:
+    """Such as `trainA` and `trainB`, in any of the layouts that other projects use.
+
+    Pairs may also be one folder of files that hold two images side by side, as pix2pix's do.
+    """
     for joint in ("", "/", "_"):
         a, b = (data / f"{prefix}{joint}{letter}" for letter in "AB")
         if a.is_dir() and b.is_dir():
             return a, b
+    if paired and (data / prefix).is_dir():
+        return data / prefix, data / prefix
     raise InputError(f"{data} lacks {prefix}A/ and {prefix}B/: name the two domains' folders")

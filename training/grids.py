@@ -6,15 +6,15 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from hopmix.models.tensors import to_bytes
+from hopmix.models.tensors import as_rgb, to_bytes
 
 TITLE_HEIGHT = 14
 
 
 def hop_grid(chains: Sequence[Sequence[Tensor]]) -> Image.Image:
-    """Chains side by side: a row for each image, a column for each frame (N×3×H×W)."""
+    """Chains side by side: a row for each image, a column for each frame (N×C×H×W)."""
     rows = min(len(chain[0]) for chain in chains)
-    strips = torch.cat([frame[:rows] for chain in chains for frame in chain], dim=3)
+    strips = torch.cat([as_rgb(frame[:rows]) for chain in chains for frame in chain], dim=3)
     return Image.fromarray(to_bytes(strips).flatten(0, 1).cpu().numpy())
 
 

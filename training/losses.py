@@ -119,6 +119,43 @@ def surround_loss(original: Tensor, destination: Tensor) -> Tensor:
     return ((destination - original).abs() * (1 - centre_weights(original)).square()).mean()
 
 
+def structure_loss(original: Tensor, destination: Tensor, where: Tensor | None = None) -> Tensor:
+    """Edges stay as they are, whatever becomes of the light: 1 − the local correlation.
+
+    `where` is N×1×h×w at any size, and weighs each place.
+    """
+    a, b = (F.avg_pool2d(each.mean(1, keepdim=True), 2) for each in (original, destination))
+    mean_a, mean_b, aa, bb, ab = (F.avg_pool2d(x, 8, 4) for x in (a, b, a * a, b * b, a * b))
+    flat = 1e-3  # a variance below which a patch has no edges to keep
+    spread = ((aa - mean_a**2).relu() + flat) * ((bb - mean_b**2).relu() + flat)
+    lost = 1 - (ab - mean_a * mean_b + flat) / spread.sqrt()
+    weights = 1 if where is None else F.interpolate(where, lost.shape[2:], mode="bilinear")
+    return (weights * lost).mean()
+
+
+def self_similarity(features: Tensor) -> Tensor:
+    """N×P×P: how alike each two places of N×C×h×w features are."""
+    tokens = features.float().flatten(2)
+    tokens = F.normalize(tokens - tokens.mean(2, keepdim=True), dim=1)
+    return tokens.mT @ tokens
+
+
+def layout_loss(original: Tensor, destination: Tensor) -> Tensor:
+    """Between two `self_similarity`s. A horse may become a zebra, but a patch of its field not."""
+    return 10 * F.mse_loss(destination, original)
+
+
+def shift_loss(shifts: Tensor, recent: Tensor, wanted: Tensor) -> Tensor:
+    """The squared error of the mean shift of embeddings, relative to the one that is `wanted`.
+
+    `recent` is that mean over the last few batches, and `shifts` carries this batch's gradient.
+    Being relative, it pulls as hard between two seasons as between two species.
+    """
+    mean = shifts.mean(0)
+    error = recent + (mean - mean.detach()) - wanted
+    return error @ error / (wanted @ wanted).clamp_min(1e-6)
+
+
 def pace_loss(pace: Tensor, done: Tensor, hops: int) -> Tensor:
     """With n of h hops done, the next covers 1/(h − n) of what is left, so that all are even."""
     wanted = 1 / (hops - done).clamp(min=1)

@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, PositiveInt, TypeAdapter
 
-from hopmix.models.card import MAX_HOPS, MIN_SIZE, Card, HopperCard, MixMatchCard, Tangents
+from hopmix.models.card import MAX_HOPS, Card, HopperCard, MixMatchCard, Tangents
 from hopmix.models.errors import InputError
 from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map
+from hopmix.models.ganhopper.padding import network_shape, padded_side
 from hopmix.models.schema import Schema
 
 CardT = TypeVar("CardT", HopperCard, MixMatchCard)
@@ -38,15 +38,17 @@ class Hops(Schema):
     """Whether a stalled chain goes on, since a morph generator's extra hops finish hard cases."""
     minimal_padding: bool = False
     """Pad as little as the generator allows, to give what its original code would."""
+    tiled: bool = False
+    """Whether the image is too large for one pass."""
 
     @property
     def shape(self) -> Size:
-        return network_shape(self.size, self.minimal_padding)
+        return self.size if self.tiled else network_shape(self.size, self.minimal_padding)
 
     @property
     def group(self) -> Hashable:
         """Equal for tasks that can share a forward pass."""
-        return self.digest, self.model, self.target, self.shape
+        return self.digest, self.model, self.target, self.shape, self.tiled
 
     def is_over(self, hops: int, readings: Sequence[float]) -> bool:
         """Whether the chain ends after so many hops, whose frames had these hybridness readings."""
@@ -67,7 +69,7 @@ class Search(Schema):
 
     @property
     def shape(self) -> Size:
-        return _padded(self.size[0]), _padded(self.size[1])
+        return padded_side(self.size[0]), padded_side(self.size[1])
 
     @property
     def group(self) -> Hashable:
@@ -104,7 +106,7 @@ TASK: TypeAdapter[Task] = TypeAdapter(Task)
 class RawFrame:
     hop: int
     values: Map
-    """H×W×C at the task's size."""
+    """H×W×C at the task's size. A hop's are bytes for an 8-bit RGB model, and else in [-1, 1]."""
     readings: tuple[float, ...] = ()
     """The hybridness of each frame up to this one, if the model can tell."""
     last: bool = False
@@ -138,20 +140,6 @@ def pick_card(cards: Mapping[str, Card], model: str, kind: type[CardT]) -> CardT
     if card:
         raise InputError(f"{model!r} is a {card.kind} model: {remedy}")
     raise Failure(404, f"there is no model {model!r}: {remedy}")
-
-
-@lru_cache(1024)
-def network_shape(size: Size, minimal_padding: bool = False) -> Size:
-    """The size that an image is padded to: one of a few, so that similar images share a batch."""
-    # The generators take any multiple of 16, and then give what their ONNX exports do.
-    step = 4 if minimal_padding else None
-    width, height = (_padded(side, step or (None if side % 16 else 16)) for side in size)
-    return width, height
-
-
-def _padded(side: int, step: int | None = None) -> int:
-    step = step or max(32, 1 << max(0, side.bit_length() - 4))
-    return max(MIN_SIZE, -(-side // step) * step)
 
 
 def pixels(task: Task) -> int:

@@ -17,7 +17,9 @@ from hopmix.app.api.jobs import Jobs, OutputSpec, PreparedJob
 from hopmix.app.api.tracing import Trace
 from hopmix.app.api.uploads import Uploads, reader_for
 from hopmix.app.settings import Settings
-from hopmix.models.files.open import MAX_PIXELS
+from hopmix.app.tasks.band_frames import PreparedBands
+from hopmix.app.tasks.frames import PreparedChain
+from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.worker.protocol import CardT
 
 T = TypeVar("T")
@@ -40,9 +42,12 @@ class Context:
 
     async def reopen(self, spec: OutputSpec, file: IO[bytes]) -> PreparedJob:
         """Prepare to show a job that was accepted earlier, from the upload that it has kept."""
+        if isinstance(spec, PredictionOutputSpec):
+            return PreparedPrediction(spec, file, {}, None)
+        kind = PreparedChain if spec.is_rgb8 else PreparedBands
         pixels = await self.uploads.measure([file])
         self.uploads.reserve(spec.spooled_bytes, self.cleanup)
-        reopen = partial(spec.reopen, file, MAX_PIXELS, reader_for(file, pixels))
+        reopen = partial(kind.reopen, spec, file, reader_for(file, pixels))
         return await self.uploads.decode(pixels, reopen)
 
     async def unless_gone(self, work: Callable[[], Awaitable[T]]) -> T:

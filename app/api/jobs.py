@@ -11,7 +11,8 @@ from pydantic import Field, TypeAdapter
 
 from hopmix.app.api.tracing import Trace
 from hopmix.app.settings import Settings
-from hopmix.app.tasks.frames import ChainOutputSpec, PreparedChain
+from hopmix.app.tasks.frames import PreparedChain
+from hopmix.app.tasks.output_spec import ChainOutputSpec
 from hopmix.app.tasks.search import PreparedSearch
 from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card

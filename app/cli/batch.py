@@ -15,7 +15,7 @@ from tqdm import tqdm
 from hopmix.app.cli.flags import given_flags, option_names
 from hopmix.app.cli.output_folder import Item, OutputFolder, Parts, open_output_folder
 from hopmix.app.client import AsyncClient, HopmixError
-from hopmix.app.settings import Settings, usable_cores
+from hopmix.app.settings import Settings, load_settings, usable_cores
 from hopmix.app.tasks import formats
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.translate import ChainRequest
@@ -23,6 +23,7 @@ from hopmix.app.tasks.zero_pair import PredictionRequest, split_route
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.files.listing import MAP_SUFFIXES, SUFFIXES
+from hopmix.models.files.open import pixels_in
 from hopmix.models.files.photos import ENCODINGS
 from hopmix.models.schema import validated
 from hopmix.worker.protocol import Failure
@@ -69,14 +70,24 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     given = given_flags(args, *option_names(ChainOptions))
     options = validated(ChainOptions, given)
     card = await client.card(options.model, HopperCard)
-    ChainRequest.check(card, options, Settings.model_construct())
-    encoding = options.encoding or "png"
+    if args.format != "frames":
+        options = options.model_copy(update={"format": args.format})
+    asked = ChainRequest.check(card, options, Settings.model_construct())
+    encoding = asked.encoding
+    whole = asked.may_tile and not (options.box or asked.searches or options.hops == "auto")
 
     async def frames(path: Path) -> Parts:
         async for frame in client.translate(path, **given):
             yield f"/{formats.frame_name(frame.hop, encoding)}", frame.data
 
     async def picture(path: Path) -> Parts:
+        if whole and args.format == "last" and not args.url:
+            settings = load_settings(vars(args))
+            with path.open("rb") as file:
+                pixels = pixels_in(file)
+            if pixels > settings.max_working_pixels:
+                yield "", await asyncio.to_thread(_translate_large, path, asked, settings)
+                return
         yield "", await client.render(path, args.format, **given)
 
     make, suffix = frames, ""
@@ -84,6 +95,15 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
         make, suffix = picture, format.suffix or ENCODINGS[encoding].suffix
     kind = f"translate {args.format}{suffix}"
     await each_file(args, make, SUFFIXES, kind, suffix, given | _made_by(card))
+
+
+def _translate_large(path: Path, asked: ChainRequest, settings: Settings) -> bytes:
+    from hopmix.app.cli.large import translate_large  # which imports torch
+
+    try:
+        return translate_large(path, asked, settings)
+    except InputError as error:
+        raise HopmixError(str(error), error.status) from error
 
 
 async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:

@@ -2,12 +2,13 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 DEVICE_HELP = "auto, cpu, cuda or cuda:N (default: auto)"
-PRESETS = {"ganhopper": ["compact", "morph", "paper"], "mixmatch": ["compact", "paper"]}
+PRESETS = {"ganhopper": ["restyle", "morph", "compact", "paper"], "mixmatch": ["compact", "paper"]}
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -19,6 +20,20 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     return positive_number
 
 
+def _imagenet_classes(text: str) -> tuple[int, ...]:
+    spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part) for part in text.split(",")]
+    ids = [id for s in spans if s for id in range(int(s[1]), int(s[2] or s[1]) + 1)]
+    if not (all(spans) and ids):
+        raise argparse.ArgumentTypeError("give ids from 0 to 999, as 151-268 or 339,603")
+    return tuple(ids)
+
+
+def _keep(text: str) -> str | int:
+    if text not in ("best", "last") and not text.isdecimal():
+        raise argparse.ArgumentTypeError("give best, last, or the step of a review")
+    return int(text) if text.isdecimal() else text
+
+
 def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
     add, count, amount = parser.add_argument, _positive(int), _positive(float)
     add("data", type=Path, metavar="PHOTOS" if method == "finder" else "DATA")
@@ -27,7 +42,7 @@ def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
     add("--steps", type=count, metavar="N", help="a budget that repeats exactly")
     add("--recipe", type=Path, metavar="FILE", help="TOML that changes the preset")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="as weights.cycle=5")
-    add("--keep", choices=["best", "last"], default="best", help="on held-out data (default: best)")
+    add("--keep", type=_keep, metavar="WHICH", help="best (default), last, or a review's step")
     add("--reviews", type=count, default=20, metavar="N", help="sample grids a run (default: 20)")
     add("--save-seconds", type=amount, default=120, metavar="N", help="between checkpoints")
     add("--device", default="auto", help=DEVICE_HELP)
@@ -44,7 +59,7 @@ def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
             help="folders of photos that hold no subject",
         )
         return
-    add("--preset", choices=PRESETS[method], help="default: compact, or what --from needs")
+    add("--preset", choices=PRESETS[method], help="default: the first, or what --from needs")
     add("--from", dest="start", metavar="MODEL", help="fine-tune this folder or shipped model")
     if method == "ganhopper":
         add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
@@ -52,6 +67,7 @@ def _training_flags(parser: argparse.ArgumentParser, method: str) -> None:
         add("--size", type=count, metavar="N", help="of the square crops (default: the preset's)")
         add("--hops", type=count, metavar="N", help="default: 4")
         add("--native", action="store_const", const=True, help="crop without ever resizing")
+        add("--paired", action="store_const", const=True, help="files of one name are a pair")
     else:
         add("--fov", type=amount, metavar="DEGREES", help="horizontal (default: 63)")
         add("--units-per-meter", type=amount, metavar="N", help="default: 1000, or 1 for floats")
@@ -160,12 +176,29 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     evaluate = commands.add_parser("evaluate", help="score a model on a folder's test images")
     evaluate.set_defaults(run="models.evaluate")
     add = evaluate.add_argument
-    add("model", metavar="MODEL", help="a model folder, or a shipped model's name")
-    add("data", type=Path, metavar="DATA")
+    add("model", metavar="MODEL", help="a folder or a shipped name; left out with --outputs")
+    add("data", type=Path, nargs="?", metavar="DATA")
     add("other", type=Path, nargs="?", metavar="B", help="if DATA is domain A's own folder")
     add("--out", type=Path, metavar="DIR", help="for the report (default: runs/MODEL-SPLIT)")
     add("--split", choices=["test", "validation"], default="test", help="default: test")
     add("--judge", default="google/vit-base-patch16-224", help="GANHopper: an ImageNet classifier")
+    add("--outputs", type=Path, metavar="DIR", help="score these pictures of the first domain")
+    add(
+        "--size",
+        type=_positive(int),
+        default=256,
+        metavar="N",
+        help="with --outputs (default: 256)",
+    )
+    add("--paired", action="store_true", help="files of one name are a pair")
+    add(
+        "--classes",
+        type=_imagenet_classes,
+        nargs=2,
+        metavar=("A", "B"),
+        help="each domain's ImageNet ids, as 151-268 or 339,603 (default: the card's)",
+    )
+    add("--inception", default="timm/inception_v3.tv_in1k", help="for FID; '' for none")
     add("--features", default="facebook/dinov2-base", help="GANHopper: a DINOv2 model")
     add(
         "--holes",

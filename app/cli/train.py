@@ -101,8 +101,11 @@ def _preset(args: Namespace, stored: Stored | None, start: Start[Any] | None) ->
         return stored.position.preset
     if args.method == "finder":
         return "finder"
-    morph = start and isinstance(start.model, Hopper) and start.model.card.generator.type == "morph"
-    return asked or f"{args.method}-{'morph' if morph else 'compact'}"
+    if args.method == "mixmatch":
+        return asked or "mixmatch-compact"
+    card = start.model.card if start and isinstance(start.model, Hopper) else None
+    kind = card.generator.type if card else "restyle"
+    return asked or f"ganhopper-{kind if kind in ('restyle', 'morph') else 'compact'}"
 
 
 def _defaults(start: Start[Any] | None) -> dict[str, Any]:
@@ -110,16 +113,21 @@ def _defaults(start: Start[Any] | None) -> dict[str, Any]:
 
 
 def _hopper(args: Namespace, out: Path, base: Base, start: Start[Any] | None) -> Prepare:
-    domains = (args.data, args.other) if args.other else domain_folders(args.data, "train")
+    paired = bool(args.paired or (isinstance(base, dict) and base.get("paired")))
+    domains = (args.data, args.other) if args.other else domain_folders(args.data, "train", paired)
     _require_outside(out, domains)
     defaults = _defaults(start)
     if args.other and len(set(names := [path.resolve().name for path in domains])) == 2:
         defaults["names"] = names
-    options = given_flags(args, "names", "size", "hops", "native")
+    options = given_flags(args, "names", "size", "hops", "native", "paired")
     changes = args.recipe, args.set, options, defaults
-    if base == "ganhopper-morph" or (isinstance(base, dict) and "transformer" in base):
+    if base in ("ganhopper-restyle", "ganhopper-morph") or (
+        isinstance(base, dict) and "transformer" in base
+    ):
         morph = load_recipe(MorphRecipe, base, *changes)
         return lambda device: MorphTrainer(morph, domains, device, out, start)
+    if paired:
+        raise InputError("--paired needs the preset restyle or morph")
     recipe = load_recipe(HopperRecipe, base, *changes)
     return lambda device: HopperTrainer(recipe, domains, device, out, start)
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hopmix.app.client.results import Frame, Prediction
 from hopmix.app.settings import Settings
@@ -60,7 +60,10 @@ class InProcess:
         found = prepared.spec.choice.subjects if prepared.spec.choice else ()
         async with aclosing(self._run(prepared, step)) as frames:
             async for frame in frames:
-                draw = partial(prepared.picture, frame)
+                as_file = prepared.spec.encoding == "tiff" or not prepared.spec.is_rgb8
+                draw: Callable[[], Any] = partial(
+                    prepared.body if as_file else prepared.picture, frame
+                )
                 picture = await self._off_loop(draw) if prepared.spec.full else draw()
                 reading = frame.hybridness and round(frame.hybridness, 3)
                 yield Frame(frame.hop, reading, prepared.spec.encoding, picture, found)

@@ -6,7 +6,7 @@ import struct
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,9 @@ from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngInfo
 
 from hopmix.models.errors import InputError
+from hopmix.models.files.bands import MAX_BANDS, NumberType
 from hopmix.models.files.icc import DISPLAY_GAMMA, colour_space_of
+from hopmix.models.files.tiff import write_tiff
 
 Source = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[Any]
 
@@ -67,8 +69,11 @@ def _of_array(array: NDArray[Any], is_photo: bool) -> bytes:
     if array.size and (is_picture or (is_photo and grey and array.dtype == np.uint16)):
         return _of_image(Image.fromarray(array.reshape(array.shape[:2]) if grey else array))
     if is_photo:
+        layered = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= MAX_BANDS)
+        if array.size and layered and array.dtype.name in get_args(NumberType):
+            return write_tiff(np.atleast_3d(array))
         raise InputError(
-            f"a photo's array is uint8 and H×W, H×W×3 (RGB) or H×W×4, but this is {array.dtype} "
+            f"a photo's array is H×W or H×W×C, usually of uint8 RGB, but this is {array.dtype} "
             f"and {'×'.join(map(str, array.shape))}: convert it"
         )
     np.save(file := io.BytesIO(), array, allow_pickle=False)

@@ -109,10 +109,9 @@ class Remote:
                                 found = tuple(map(Found.model_validate, event.get("subjects", ())))
                             elif event["event"] == "frame" and event["hop"] > hop:
                                 hop, patience.since = event["hop"], None
-                                data, encoding = base64.b64decode(event["image"]), options.encoding
-                                yield Frame(
-                                    hop, event["hybridness"], encoding or "png", data, found
-                                )
+                                data = base64.b64decode(event["image"])
+                                encoding = event["media_type"].removeprefix("image/")
+                                yield Frame(hop, event["hybridness"], encoding, data, found)
                             elif event["event"] == "error":
                                 self._delete(key)
                                 key = uuid.uuid4().hex  # the old one may replay this error

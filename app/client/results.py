@@ -8,7 +8,9 @@ import numpy as np
 from PIL import Image
 
 from hopmix.app.tasks.search import Found
+from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, opened
 from hopmix.models.files.photos import Encoding, encode
+from hopmix.models.files.raster import Raster
 from hopmix.models.files.resize import Map
 from hopmix.models.modalities import Categorical, Modality
 
@@ -47,7 +49,16 @@ class Frame:
 
     @property
     def array(self) -> Map:
-        """H×W×3 uint8, or H×W×4 if the input had transparency."""
+        """H×W×3 uint8, or H×W×4 if the input had transparency.
+
+        From a model of other channels or depth, it is H×W or H×W×C of the model's number type.
+        """
+        if isinstance(self._content, bytes) and self.encoding in ("png", "tiff"):
+            with opened(io.BytesIO(self._content), MAX_PIXELS, PHOTO_FORMATS, "") as decoder:
+                decoded = decoder.decode()
+            if isinstance(decoded, Raster):
+                return decoded.values[..., 0] if decoded.values.shape[2] == 1 else decoded.values
+            return np.array(decoded)
         return np.array(self.image)
 
 

@@ -3,97 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, Literal
+from typing import IO, Self
 
 import numpy as np
 from PIL import Image
 
-from hopmix.app.tasks.formats import CHAIN_FORMATS, ChainFormat
-from hopmix.app.tasks.options import ChainFormatName
-from hopmix.app.tasks.search import Choice
+from hopmix.app.tasks.output_spec import ChainOutputSpec
 from hopmix.app.tasks.spool import PhotoSpool
-from hopmix.models.files.high_bit_depth import Window
-from hopmix.models.files.photos import Box, Encoding, Photo, encode, off_white, read_photo
+from hopmix.models.files.photos import Encoding, Photo, encode, off_white, read_photo
 from hopmix.models.files.png import write_png
 from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.blend import blend_in
 from hopmix.models.ganhopper.framing import read_square
 from hopmix.models.ganhopper.full_size import carry_back
-from hopmix.models.schema import Schema
-from hopmix.worker.protocol import Hops, Inputs, RawFrame
+from hopmix.worker.protocol import Inputs, RawFrame
 
 Read = Callable[..., Photo]
 """`read_photo`, or a function that calls it elsewhere."""
-
-
-class ChainOutputSpec(Schema):
-    """All that any process needs, apart from the upload, to show a job's frames."""
-
-    kind: Literal["chain"] = "chain"
-    task: Hops
-    to: str
-    crop: Box | None
-    choice: Choice | None = None
-    """With `crop=auto`, in place of `crop`."""
-    full: bool
-    size: Size
-    """The size of a frame as the caller gets it."""
-    format: ChainFormatName
-    encoding: Encoding
-    window: Window | None
-    transparent: bool
-
-    @property
-    def chain_format(self) -> ChainFormat:
-        return CHAIN_FORMATS[self.format]
-
-    @property
-    def needs_upload(self) -> bool:
-        return self.full or self.transparent or self.chain_format.joined
-
-    @property
-    def frame_bytes(self) -> int:
-        return 3 * self.task.size[0] * self.task.size[1]
-
-    @property
-    def spooled_bytes(self) -> int:
-        """The disk that its decoded photo takes between one frame and the next."""
-        several = self.task.hops > 1 and not self.chain_format.only_last
-        kept = self.full and (several or self.chain_format.joined)
-        return (3 + self.transparent) * self.size[0] * self.size[1] if kept else 0
-
-    @property
-    def media_type(self) -> str:
-        """The media type of one frame."""
-        return f"image/{self.encoding}"
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"X-Digest": self.task.digest}
-
-    def start_fields(self) -> dict[str, Any]:
-        task, (width, height) = self.task, self.size
-        found = self.choice.model_dump(mode="json", include={"subjects"}) if self.choice else {}
-        return {
-            "model": task.model,
-            "digest": task.digest,
-            "to": self.to,
-            "hops": None if task.auto else task.hops,
-            "width": width,
-            "height": height,
-            **found,
-        }
-
-    def reopen(self, file: IO[bytes], max_pixels: int, read: Read = read_photo) -> "PreparedChain":
-        """For a replay, from the upload that the job has kept."""
-        photo = None
-        if self.needs_upload:
-            read = partial(read, file, window=self.window, max_pixels=max_pixels)
-            if self.choice:
-                photo = read_square(read, self.choice.square, self.choice.bounds, self.task.size[0])
-            else:
-                photo = read(fit=partial(_fixed, self.task.size), crop=self.crop)
-        return PreparedChain(self, file, photo)
 
 
 @dataclass
@@ -103,6 +29,16 @@ class PreparedChain:
     photo: Photo | None
     """At the working size. A replay has it only if its frames need it."""
     _whole: PhotoSpool | None = None
+
+    @classmethod
+    def reopen(cls, spec: ChainOutputSpec, file: IO[bytes], read: Read) -> Self:
+        """For a replay, from the upload that the job has kept."""
+        photo, read = None, partial(read, file, window=spec.window)
+        if spec.needs_upload and spec.choice:
+            photo = read_square(read, spec.choice.square, spec.choice.bounds, spec.task.size[0])
+        elif spec.needs_upload:
+            photo = read(fit=partial(fixed_size, spec.task.size), crop=spec.crop)
+        return cls(spec, file, photo)
 
     @property
     def reads_later(self) -> bool:
@@ -148,7 +84,7 @@ class PreparedChain:
         spec = self.spec
         if spec.encoding == "png" and not (spec.full or spec.transparent):
             return write_png(frame.values)
-        return encode(self.picture(frame), spec.encoding)
+        return encode(self.picture(frame), spec.encoding, spec.geo_tags)
 
     def write(self, frames: Iterable[RawFrame]) -> Iterator[bytes]:
         """The parts of the one file that was asked for."""
@@ -174,5 +110,5 @@ class _Frames:
         return ((frame.hop, self.prepared.body(frame)) for frame in self.frames)
 
 
-def _fixed(size: Size, _: Size) -> Size:
+def fixed_size(size: Size, _: Size) -> Size:
     return size

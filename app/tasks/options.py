@@ -54,7 +54,9 @@ class ChainOptions(Schema):
         "working", description="`full` carries each frame back onto the upload, at its own size"
     )
     format: ChainFormatName | None = Field(None, description="Default: by Accept, or else ndjson")
-    encoding: Encoding | None = Field(None, description="Each frame's file type. Default: png")
+    encoding: Encoding | None = Field(
+        None, description="Each frame's file type. Default: png, or tiff if a PNG cannot hold it"
+    )
 
     @field_validator("hops", mode="wrap")
     @classmethod

@@ -5,15 +5,19 @@ from functools import partial
 from typing import IO, Self
 
 from hopmix.app.settings import Settings
+from hopmix.app.tasks.band_frames import PreparedBands
 from hopmix.app.tasks.formats import CHAIN_FORMATS
-from hopmix.app.tasks.frames import ChainOutputSpec, PreparedChain, Read
+from hopmix.app.tasks.frames import PreparedChain, Read
 from hopmix.app.tasks.options import ChainOptions
+from hopmix.app.tasks.output_spec import ChainOutputSpec
 from hopmix.app.tasks.search import Choice, PreparedSearch, SearchOutputSpec
 from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.errors import InputError
+from hopmix.models.files.bands import PixelFormat, read_bands
 from hopmix.models.files.high_bit_depth import Window
-from hopmix.models.files.photos import ENCODINGS, read_photo, with_short_side
-from hopmix.models.files.raster import Size
+from hopmix.models.files.photos import ENCODINGS, Encoding, read_photo, with_short_side
+from hopmix.models.files.raster import GeoTags, Size
+from hopmix.models.files.resize import size_of
 from hopmix.models.ganhopper.framing import read_square
 from hopmix.models.ganhopper.subjects import search_size
 from hopmix.worker.protocol import Hops, Search
@@ -45,6 +49,11 @@ class ChainRequest:
             raise InputError(f"crop: {options.model} has no finder, so give none or x,y,w,h")
         hops = min(MAX_HOPS, 2 * card.hops) if options.hops == "auto" else options.hops
         request = cls(card, options, settings, targets[to], hops or card.hops)
+        if request.hops > 1 and len(set(card.channels(request.target))) > 1:
+            raise InputError(f"hops: {options.model} changes the number of channels, so it takes 1")
+        joined = CHAIN_FORMATS[options.format or "sse"].joined
+        if request.encoding == "png" and not (request.frame_format.fits_png or joined):
+            raise InputError(f"encoding: a PNG cannot hold the frames of {options.model}: use tiff")
         if options.subject and not request.searches:
             raise InputError("subject: it needs crop=auto, and a model with a finder")
         return request
@@ -60,8 +69,36 @@ class ChainRequest:
         return min(limit, self.settings.max_answer_pixels) if full else limit
 
     @property
-    def _window(self) -> Window | None:
+    def window(self) -> Window | None:
         return self.card.windows[1 - self.target]
+
+    @property
+    def source_format(self) -> PixelFormat:
+        return self.card.formats[1 - self.target]
+
+    @property
+    def _units_domain(self) -> int:
+        """A frame is in its input's units, unless it has other channels or more bits than that."""
+        same = len(set(self.card.channels(self.target))) == 1
+        return 1 - self.target if same and self.source_format.type != "uint8" else self.target
+
+    @property
+    def frame_format(self) -> PixelFormat:
+        return self.card.formats[self._units_domain]
+
+    @property
+    def frame_window(self) -> Window | None:
+        return None if self.frame_format.type == "uint8" else self.card.windows[self._units_domain]
+
+    @property
+    def encoding(self) -> Encoding:
+        shown = self.frame_format.fits_png or CHAIN_FORMATS[self.options.format or "sse"].joined
+        return self.options.encoding or ("png" if shown else "tiff")
+
+    @property
+    def may_tile(self) -> bool:
+        """Whether an image past the working limit is translated in tiles, or refused."""
+        return self.card.native and not self.options.size
 
     def _side(self) -> int:
         """The side of the square around a subject, in pixels of the working size."""
@@ -80,36 +117,60 @@ class ChainRequest:
         self, file: IO[bytes], choice: Choice | None = None, read: Read = read_photo
     ) -> PreparedChain:
         """`choice` is the search's result, if there was a search."""
-        card, options, full = self.card, self.options, self.options.output == "full"
-        read = partial(read, file, max_pixels=self.max_pixels, window=self._window)
+        options, limits = self.options, {"max_pixels": self.max_pixels, "window": self.window}
+        if not self.card.is_rgb8:
+            channels = self.source_format.channels
+            bands = read_bands(file, channels, self._fit, self.max_pixels, self.window, options.box)
+            about = bands.original, bands.alpha is not None, bands.geo_tags
+            spec = self._spec(size_of(bands.values), *about, None)
+            return PreparedBands(spec, file, None, bands=bands)
+        read = partial(read, file, **limits)
         if choice:
             photo = read_square(read, choice.square, choice.bounds, self._side())
         else:
             photo = read(fit=self._fit, crop=options.box)
+        about = photo.original, photo.alpha is not None, photo.geo_tags
+        return PreparedChain(self._spec(photo.image.size, *about, choice), file, photo)
+
+    def _spec(
+        self,
+        size: Size,
+        original: Size,
+        transparent: bool,
+        geo_tags: GeoTags,
+        choice: Choice | None,
+    ) -> ChainOutputSpec:
+        """For an upload of the `original` size that is translated at `size`."""
+        card, options, full = self.card, self.options, self.options.output == "full"
         task = Hops(
             model=options.model,
             digest=card.digest,
-            size=photo.image.size,
+            size=size,
             target=self.target,
             hops=self.hops,
             auto=options.hops == "auto",
-            patient=card.generator.type == "morph",
+            patient=card.draws_destinations,
             minimal_padding=card.minimal_padding,
+            tiled=size[0] * size[1] > self.settings.max_working_pixels,
         )
-        spec = ChainOutputSpec(
+        self._check_answer(shown := original if full else size)
+        in_place = full or (size == original and not (choice or options.box))
+        return ChainOutputSpec(
             task=task,
             to=card.domains[self.target],
             crop=options.box,
             choice=choice,
             full=full,
-            size=photo.original if full else task.size,
+            size=shown,
             format=options.format or "ndjson",
-            encoding=options.encoding or "png",
-            window=self._window,
-            transparent=photo.alpha is not None,
+            encoding=self.encoding,
+            window=self.window,
+            transparent=transparent,
+            source_format=self.source_format,
+            frame_format=self.frame_format,
+            frame_window=self.frame_window,
+            geo_tags=geo_tags if in_place and self.encoding == "tiff" else (),
         )
-        self._check_answer(spec.size)
-        return PreparedChain(spec, file, photo)
 
     def _fit(self, size: Size) -> Size:
         """The working size for a picture of this size, unless that is too much work."""
@@ -119,13 +180,14 @@ class ChainRequest:
         scale = f"size={short}" if short else "its own scale, which this model keeps,"
         seen = f"at {scale} the image would be {width}×{height}"
         area = max(width, MIN_SIZE) * max(height, MIN_SIZE)  # a sliver is padded to this
-        if area > settings.max_working_pixels:
+        if area > settings.max_working_pixels and not self.may_tile:
             limit = f"{settings.max_working_pixels / 1e6:g} megapixels"
             raise InputError(f"{seen}, over the working limit of {limit}: crop it, or lower size")
         if area * self.hops > settings.max_work:
             limit = f"{settings.max_work:,} pixels × hops"
             raise InputError(
                 f"{seen}, and {self.hops} hops pass the limit of {limit}: lower size or hops"
+                + ", or use `hopmix translate` with no --url" * self.may_tile
             )
         if self.options.output != "full":
             self._check_answer((width, height))
@@ -140,7 +202,7 @@ class ChainRequest:
                 f"{limit / 1e6:g} megapixels: ask for separate frames, or for fewer or smaller ones"
             )
         width *= pictures if format.side_by_side else 1
-        encoding = self.options.encoding or "png"
+        encoding = self.encoding
         if max(width, height) > (format.max_side or ENCODINGS[encoding].max_side):
             kind = self.options.format if format.max_side else encoding
             raise InputError(

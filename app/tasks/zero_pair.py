@@ -60,9 +60,6 @@ class PredictionOutputSpec(Schema):
         named = self.task.model_dump(include={"model", "digest", "source", "target", "hops"})
         return named | {"width": self.size[0], "height": self.size[1]} | self.facts
 
-    def reopen(self, file: IO[bytes], *_: object) -> "PreparedPrediction":
-        return PreparedPrediction(self, file, {}, None)
-
 
 @dataclass(frozen=True)
 class PreparedPrediction:

@@ -30,6 +30,10 @@ class Decoder(ABC):
     orientation = 1
     """EXIF's. Like `colours`, it is known once the file is decoded."""
     colours = ColourSpace()
+    plain_bands: int | None = None
+    """1 or 3, if the header shows it to be plain 8-bit grey or colour."""
+    wanted_bands = 0
+    """If the file has just so many bands, its last is read as data even if it is called alpha."""
 
     def draft(self, size: Size) -> float:
         """Offer to decode at no less than `size`, and return the scale that it will have."""
@@ -49,6 +53,11 @@ class PillowDecoder(Decoder):
         self.file, self.image = file, plug_in(file)
         self.size = self.image.size
         self.lossy = {"JPEG": "JPEG", "WEBP": "WebP", "AVIF": "AVIF"}.get(plug_in.format or "")
+        mode, png = self.image.mode, plug_in.format == "PNG"
+        # Pillow drops the low byte of 16-bit colour, and misreads a colour key of other depths.
+        self.odd_png = png and mode not in ("P", "1") and self.head[24] != 8
+        if not (self.odd_png or (png and mode.endswith("A"))):
+            self.plain_bands = 1 if mode in ("1", "L") else 3
 
     def draft(self, size: Size) -> float:
         drafted = self.image.draft(None, size)
@@ -56,8 +65,7 @@ class PillowDecoder(Decoder):
 
     def decode(self) -> Image.Image | Raster:
         image = self.image
-        # Pillow drops the low byte of 16-bit colour, and misreads a colour key of other depths.
-        exact = image.format == "PNG" and image.mode not in ("P", "1") and self.head[24] != 8
+        exact = self.odd_png or (image.format == "PNG" and self.wanted_bands in (2, 4))
         decoded = self._exact_png() if exact else image
         if not exact:
             image.load()
@@ -72,7 +80,7 @@ class PillowDecoder(Decoder):
     def _exact_png(self) -> Raster:
         self.file.seek(0)
         values = np.atleast_3d(imagecodecs.png_decode(self.file.read()))
-        if values.shape[2] in (1, 3):
+        if values.shape[2] in (1, 3, self.wanted_bands):
             return Raster(values)
         alpha = values[..., -1] >> 8 * (values.itemsize - 1)
         return Raster(values[..., :-1], alpha.astype(np.uint8))
@@ -90,7 +98,7 @@ class PillowDecoder(Decoder):
 class HeifDecoder(Decoder):
     """libheif turns the picture itself."""
 
-    lossy = "HEIC"
+    lossy, plain_bands = "HEIC", 3
 
     def __init__(self, file: IO[bytes]) -> None:
         self.heif = pi_heif.open_heif(file.read(), remove_stride=False)

@@ -74,7 +74,7 @@ def to_image(raster: Raster, window: Window | None, exponent: float) -> Image.Im
     if bands not in ((4,) if raster.cmyk else (1, 3)):
         raise InputError(
             f"the TIFF has {bands} bands, and the extra ones hold measurements and not "
-            "transparency: save the grey or RGB bands that you mean as a file of their own"
+            "transparency: use a model of that many, or save the grey or RGB bands alone"
         )
     levels = np.ascontiguousarray(to_levels(raster, window, exponent))
     mode, size = {1: "L", 3: "RGB", 4: "CMYK"}[bands], (levels.shape[1], levels.shape[0])

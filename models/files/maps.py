@@ -1,11 +1,10 @@
 """Reading a map's own values, which unlike a photo's are never rescaled or blended."""
 
-from dataclasses import replace
 from typing import IO
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.open import MAP_FORMATS, opened
-from hopmix.models.files.raster import Raster, raster_of, upright_array
+from hopmix.models.files.raster import Raster, raster_of, upright_raster
 
 
 def read_map(file: IO[bytes], max_pixels: int, accepted: str, if_lossy: str) -> Raster:
@@ -13,6 +12,4 @@ def read_map(file: IO[bytes], max_pixels: int, accepted: str, if_lossy: str) -> 
     with opened(file, max_pixels, MAP_FORMATS, accepted) as decoder:
         if decoder.lossy:
             raise InputError(if_lossy.format(decoder.lossy))
-        raster, turn = raster_of(decoder.decode()), decoder.orientation
-    alpha = None if raster.alpha is None else upright_array(raster.alpha, turn)
-    return replace(raster, values=upright_array(raster.values, turn), alpha=alpha)
+        return upright_raster(raster_of(decoder.decode()), decoder.orientation)

@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from hopmix.models.errors import InputError
-from hopmix.models.files.decoders import Decoder
 from hopmix.models.files.high_bit_depth import Window, to_image
 from hopmix.models.files.icc import to_srgb
 from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, PHOTO_NAMES, opened
 from hopmix.models.files.png import write_png
-from hopmix.models.files.raster import MIRRORED, SIDEWAYS, Raster, Size, raster_of, upright
+from hopmix.models.files.raster import MIRRORED, SIDEWAYS, GeoTags, Raster, Size, raster_of, upright
+from hopmix.models.files.tiff import write_tiff
 
 Box = tuple[int, int, int, int]
 """Left, top, width and height."""
-Encoding = Literal["png", "jpeg", "webp"]
+Encoding = Literal["png", "jpeg", "webp", "tiff"]
 
 MARGIN = 3
 """A large photo is shrunk cheaply to this many times the wanted size, and then with care."""
@@ -35,6 +35,7 @@ ENCODINGS: dict[Encoding, FileType] = {
     "png": FileType(".png", 2**31 - 1, {}),
     "jpeg": FileType(".jpg", 65500, {"quality": 92}),
     "webp": FileType(".webp", 16383, {"quality": 90, "method": 2}),
+    "tiff": FileType(".tif", 2**31 - 1, {}),
 }
 
 
@@ -45,6 +46,7 @@ class Photo:
     alpha: Image.Image | None
     original: Size
     """The file's own size, upright."""
+    geo_tags: GeoTags = ()
 
 
 def with_short_side(size: Size, short: int) -> Size:
@@ -72,7 +74,11 @@ def read_photo(
         if shrinks:
             width, height = (max(1, side * least // min(part)) for side in stored)
             scale = source.draft((width, height))
-        image = _eight_bit(source, window)
+        image = eight_bit(decoded := source.decode(), source.colours.exponent, window)
+        geo_tags = (
+            decoded.geo_tags if isinstance(decoded, Raster) and source.orientation == 1 else ()
+        )
+        del decoded
         turn, profile = source.orientation, source.colours.profile
         original = (stored[1], stored[0]) if turn in SIDEWAYS else stored
         x, y, width, height = _as_stored(crop, original, turn) if crop else (0, 0, *stored)
@@ -96,7 +102,7 @@ def read_photo(
     if image.size != size:
         image = image.resize(size, Image.Resampling.BICUBIC)
     image.info = {}  # or Pillow would write the file's comment into an answer
-    return Photo(image, alpha, original)
+    return Photo(image, alpha, original, geo_tags)
 
 
 def off_white(photo: Photo, frame: Image.Image) -> Image.Image:
@@ -112,29 +118,37 @@ def off_white(photo: Photo, frame: Image.Image) -> Image.Image:
     return Image.fromarray(colours.round().clip(0, 255).astype(np.uint8))
 
 
-def encode(image: Image.Image, encoding: Encoding = "png") -> bytes:
+def encode(image: Image.Image, encoding: Encoding = "png", geo_tags: GeoTags = ()) -> bytes:
+    if encoding == "tiff":
+        values = np.asarray(image)
+        alpha = values[..., 3] if image.mode == "RGBA" else None
+        return write_tiff(values[..., :3], alpha, geo_tags)
     if encoding == "png":
         return write_png(image)
     image.save(file := io.BytesIO(), encoding, **ENCODINGS[encoding].options)
     return file.getvalue()
 
 
-def _as_stored(crop: Box, size: Size, turn: int) -> Box:
-    """Where a part of the upright photo, which has this `size`, lies before its turn."""
+def require_inside(crop: Box, size: Size) -> None:
     x, y, width, height = crop
     if x + width > size[0] or y + height > size[1]:
         raise InputError(
             f"crop: it reaches {x + width},{y + height}, but the image is {size[0]}×{size[1]}"
         )
+
+
+def _as_stored(crop: Box, size: Size, turn: int) -> Box:
+    """Where a part of the upright photo, which has this `size`, lies before its turn."""
+    require_inside(crop, size)
+    x, y, width, height = crop
     mirrors = MIRRORED.get(turn, "")
     x = size[0] - x - width if "x" in mirrors else x
     y = size[1] - y - height if "y" in mirrors else y
     return (y, x, height, width) if turn in SIDEWAYS else (x, y, width, height)
 
 
-def _eight_bit(source: Decoder, window: Window | None) -> Image.Image:
-    """Decode to L, LA, RGB, RGBA or CMYK."""
-    image, exponent = source.decode(), source.colours.exponent
+def eight_bit(image: Image.Image | Raster, exponent: float, window: Window | None) -> Image.Image:
+    """What a decoder gave, in the mode L, LA, RGB, RGBA or CMYK."""
     if not isinstance(image, Raster):
         grey = image.mode in ("1", "L", "LA")
         mode = ("L" if grey else "RGB") + "A" * image.has_transparency_data

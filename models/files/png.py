@@ -1,6 +1,7 @@
 """Writing PNG, ten times as fast as Pillow does and about as small: one filter, ISA-L's deflate."""
 
 import struct
+from typing import Any
 
 import numpy as np
 from isal import isal_zlib
@@ -11,15 +12,22 @@ BAND_BYTES = 1 << 20
 UP = 2
 """The filter that stores a row's difference from the one above."""
 _DEPTH_AND_TYPE = {"L": (8, 0), "I;16": (16, 0), "RGB": (8, 2), "P": (8, 3), "RGBA": (8, 6)}
+_TYPE_BY_CHANNELS = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
-def write_png(image: Image.Image | NDArray[np.uint8]) -> bytes:
-    """An array is H×W×3, and spares two copies."""
+def write_png(image: Image.Image | NDArray[Any], alpha: NDArray[np.uint8] | None = None) -> bytes:
+    """An array is H×W×1 or H×W×3, of 8 or 16 bits, and may come with `alpha`."""
     if isinstance(image, Image.Image):
         (width, height), mode, palette = image.size, image.mode, image.getpalette()
+        layout = _DEPTH_AND_TYPE[mode]
     else:
-        (height, width), mode, palette = image.shape[:2], "RGB", None
-    header = struct.pack(">2I5B", width, height, *_DEPTH_AND_TYPE[mode], 0, 0, 0)
+        if alpha is not None:
+            image = np.dstack(
+                [image, alpha.astype(image.dtype) * (257 if image.itemsize > 1 else 1)]
+            )
+        (height, width, channels), mode, palette = image.shape, "", None
+        layout = 8 * image.itemsize, _TYPE_BY_CHANNELS[channels]
+    header = struct.pack(">2I5B", width, height, *layout, 0, 0, 0)
     parts = [b"\x89PNG\r\n\x1a\n", *_chunk(b"IHDR", header)]
     if mode == "P":
         parts += _chunk(b"PLTE", bytes(palette or []))
@@ -34,9 +42,10 @@ def write_png(image: Image.Image | NDArray[np.uint8]) -> bytes:
     return b"".join([*parts, *_chunk(b"IEND", b"")])
 
 
-def _rows(image: Image.Image | NDArray[np.uint8], top: int, bottom: int) -> NDArray[np.uint8]:
+def _rows(image: Image.Image | NDArray[Any], top: int, bottom: int) -> NDArray[np.uint8]:
     if not isinstance(image, Image.Image):
-        return image[top:bottom].reshape(bottom - top, -1)
+        rows = np.ascontiguousarray(image[top:bottom], image.dtype.newbyteorder(">"))
+        return rows.view(np.uint8).reshape(bottom - top, -1)
     band = image.crop((0, top, image.width, bottom))
     raw = band.tobytes("raw", "I;16B" if image.mode == "I;16" else image.mode)
     return np.frombuffer(raw, np.uint8).reshape(bottom - top, -1)

@@ -1,6 +1,6 @@
 """What a decoder gives: a file's own numbers, and what it says about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,9 @@ from PIL import Image
 
 Size = tuple[int, int]
 """Width, then height."""
+
+GeoTags = tuple[tuple[int, int, str | tuple[float, ...]], ...]
+"""The code, TIFF type and value of each tag that places an image on the Earth."""
 
 SIDEWAYS = {5, 6, 7, 8}
 """The EXIF orientations that swap width and height."""
@@ -38,6 +41,7 @@ class Raster:
     inverted: bool = False
     """Whether 0 is white."""
     cmyk: bool = False
+    geo_tags: GeoTags = ()
 
 
 def raster_of(image: Image.Image | Raster) -> Raster:
@@ -60,6 +64,14 @@ def upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else image
 
 
-def upright_array(values: NDArray[Any], orientation: int) -> NDArray[Any]:
+def upright_raster(raster: Raster, orientation: int) -> Raster:
+    if orientation not in _TO_UPRIGHT:
+        return raster
+    alpha = None if raster.alpha is None else _upright_array(raster.alpha, orientation)
+    values = _upright_array(raster.values, orientation)
+    return replace(raster, values=values, alpha=alpha, geo_tags=())  # which placed it as it lay
+
+
+def _upright_array(values: NDArray[Any], orientation: int) -> NDArray[Any]:
     values = values.swapaxes(0, 1) if orientation in SIDEWAYS else values
     return np.flip(values, tuple(map("yx".index, MIRRORED.get(orientation, ""))))

@@ -8,18 +8,21 @@ from typing import IO, Any
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
-from tifffile import COMPRESSION, EXTRASAMPLE, FILETYPE, PHOTOMETRIC
+from tifffile import COMPRESSION, DATATYPE, EXTRASAMPLE, FILETYPE, PHOTOMETRIC
 
 from hopmix.models.errors import InputError, TooLarge
 from hopmix.models.files.decoders import Decoder
 from hopmix.models.files.icc import ColourSpace
-from hopmix.models.files.raster import Raster
+from hopmix.models.files.raster import GeoTags, Raster
 
 MAX_BYTES = 1 << 30
 """Once decoded. Many bands of wide numbers can pass this well within the limit on pixels."""
-MOST_PAGES = 64
+MOST_PAGES, STRIP_ROWS = 64, 64
 USUAL_NO_DATA = -9999, -32768, -3.4028235e38
 """Values that mean no data even where the file has lost the tag that says so."""
+GEO_TAGS = 33550, 33922, 34264, 34735, 34736, 34737
+"""GeoTIFF's pixel scale, tie points, transformation, and its keys with their numbers and text."""
+MOST_GEO_VALUES = 4096
 _LOSSY = {
     COMPRESSION.JPEG: "JPEG",
     COMPRESSION.OJPEG: "JPEG",
@@ -47,6 +50,15 @@ class TiffDecoder(Decoder):
         self.size, self.lossy = (page.imagewidth, page.imagelength), _LOSSY.get(page.compression)
         self.orientation = int(page.tags.valueof("Orientation", 1))
         self.colours = ColourSpace(page.iccprofile)
+        self.geo_tags = tuple(
+            (
+                tag.code,
+                int(tag.dtype),
+                v if isinstance(v := tag.value, str) else tuple(np.ravel(v).tolist()),
+            )
+            for tag in page.tags.values()
+            if tag.code in GEO_TAGS and tag.count <= MOST_GEO_VALUES and tag.dtype in (2, 3, 12)
+        )
 
     def decode(self) -> Raster:
         page, pictures = self.page, self._pictures()
@@ -71,6 +83,7 @@ class TiffDecoder(Decoder):
             palette=_palette(page) if page.photometric == PHOTOMETRIC.PALETTE else None,
             inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
             cmyk=page.photometric == PHOTOMETRIC.SEPARATED,
+            geo_tags=self.geo_tags,
         )
 
     def _pictures(self) -> list[Any]:
@@ -107,7 +120,8 @@ class TiffDecoder(Decoder):
 
     def _split_alpha(self, values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
         kind = self.page.extrasamples[-1] if self.page.extrasamples else None
-        if kind not in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA):
+        marked = kind in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+        if not marked or values.shape[2] == self.wanted_bands:
             return values, None
         opaque = 1 if values.dtype.kind == "f" else 2**self.page.bitspersample - 1
         opacity = np.nan_to_num(values[..., -1] / np.float32(opaque)).clip(0, 1)
@@ -132,6 +146,33 @@ class TiffDecoder(Decoder):
             if page.subfiletype == FILETYPE.MASK and page.shape == empty.shape:
                 empty |= self._read(page)[..., 0] == 0
         return ~empty if empty.any() else None
+
+
+def write_tiff(
+    values: NDArray[Any], alpha: NDArray[np.uint8] | None = None, geo_tags: GeoTags = ()
+) -> bytes:
+    """H×W×C values, uncompressed. Transparency becomes a mask, so that it adds no band."""
+    tags = [(code, kind, len(v), _tag_value(kind, v), True) for code, kind, v in geo_tags]
+    bands = values.shape[2]
+    with tifffile.TiffWriter(file := io.BytesIO()) as pages:
+        pages.write(
+            values if bands > 1 else values[..., 0],
+            photometric="rgb" if bands == 3 else "minisblack",
+            planarconfig="contig" if bands > 1 else None,
+            rowsperstrip=STRIP_ROWS,
+            extratags=tags,
+            metadata=None,
+            software=False,
+        )
+        if alpha is not None:
+            pages.write(alpha > 127, subfiletype=FILETYPE.MASK, photometric="mask", metadata=None)
+    return file.getvalue()
+
+
+def _tag_value(kind: int, value: str | tuple[float, ...]) -> object:
+    if isinstance(value, str):
+        return value.encode()
+    return tuple(map(int, value)) if kind == DATATYPE.SHORT else value
 
 
 def is_picture(opacity: NDArray[np.floating]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard, Provenance, ResNetSpec
 from hopmix.models.errors import InputError
+from hopmix.models.files.bands import PixelFormat
 from hopmix.models.files.open import LFS_POINTER
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.schema import explain
@@ -31,8 +32,10 @@ def import_cyclegan(
     specs = [_spec(path, state) for path, state in zip(paths, states, strict=True)]
     if specs[0] != specs[-1]:
         raise InputError(f"{paths[0]} and {paths[1]} differ in width or blocks: import them apart")
+    a, b = _channels(states[0], specs[0])
     try:
         card = HopperCard(
+            formats=(PixelFormat(channels=a), PixelFormat(channels=b)),
             domains=names,
             size=size,
             hops=1,
@@ -104,12 +107,16 @@ def _spec(path: Path, state: State) -> ResNetSpec:
         stranger = "some other network"
     elif "model.1.bias" not in state:
         stranger = "a generator without norms"
-    elif first.shape[1] != 3:
-        stranger = f"a generator for images of {first.shape[1]} channels, not RGB"
     if stranger or first is None:
         raise InputError(f"{path} is {stranger}: {_WANTED}")
     blocks = sum(bool(re.fullmatch(r"model\.\d+\.conv_block\.1\.weight", key)) for key in state)
     return ResNetSpec(width=len(first), blocks=blocks, cyclegan=True)
+
+
+def _channels(state: State, spec: ResNetSpec) -> tuple[int, int]:
+    """Those of the generator's input and output. If its last layer is missing, `_fill` says so."""
+    first = state["model.1.weight"].size(1)
+    return first, len(state.get(f"model.{17 + spec.blocks}.weight", range(first)))
 
 
 def _fill(generator: nn.Module, blocks: int, state: State, path: Path) -> None:
@@ -125,6 +132,6 @@ def _fill(generator: nn.Module, blocks: int, state: State, path: Path) -> None:
     odd = [key for key in wanted if key not in state or state[key].shape != wanted[key].shape]
     odd += [key for key in state if key not in wanted and not key.endswith(".bias")]
     if odd:
-        raise InputError(f"{path} has another layout at {odd[0]}: {_WANTED}, from RGB to RGB")
+        raise InputError(f"{path} has another layout at {odd[0]}: {_WANTED}")
     for key, parameter in wanted.items():
         parameter.copy_(state[key])

@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hopmix.models.tensors import as_rgb
+
 
 class BasicBlock(nn.Module):
     """ResNet's block, with its batch norms folded into the convolutions."""
@@ -32,6 +34,11 @@ class ResNetTrunk(nn.Module):
         self.body = nn.Sequential(BasicBlock(w0, w1, 2), BasicBlock(w1, w1), BasicBlock(w1, w2, 2))
 
     def features(self, images: Tensor) -> Tensor:
-        """Of N×3×H×W images in [-1, 1]."""
-        features: Tensor = self.body(self.stem(images))
-        return features
+        """The last of `stages`, for N×C×H×W images in [-1, 1]."""
+        return self.stages(images)[-1]
+
+    def stages(self, images: Tensor) -> list[Tensor]:
+        """The features at a quarter, an eighth and a sixteenth of the images' size."""
+        down, keep, down_again = self.body
+        quarter = self.stem(as_rgb(images))
+        return [quarter, eighth := keep(down(quarter)), down_again(eighth)]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hopmix.models.card import CoderSpec, MixMatchCard
+from hopmix.models.errors import InputError
 from hopmix.models.mixmatch.edge_filter import snap
 from hopmix.models.mixmatch.signals import (
     feature_count,
@@ -189,6 +190,19 @@ class MixMatch(nn.Module):
             else UnpoolingDecoder(modality.channels, card.coder)
             for modality in card.modalities.values()
         )
+
+    def forward(self, maps: Tensor, route: str, fov: float | None = None) -> Tensor:
+        """The signal along a route such as `depth-to-seg`, for N maps at about the card's size."""
+        source, _, target = route.partition("-to-")
+        if not {source, target} <= self.card.modalities.keys():
+            raise InputError(
+                f"a route joins two of {', '.join(self.card.modalities)}: not {route!r}"
+            )
+        if any(side % self.card.coder.stride for side in maps.shape[1:3]):
+            raise InputError(f"the maps' sides must be multiples of {self.card.coder.stride}")
+        tangents = self.card.tangents((maps.size(2), maps.size(1)), fov)
+        each = torch.tensor(tangents, device=maps.device).expand(len(maps), 2)
+        return translate(self, source, target, maps, each)
 
     def encoder(self, name: str) -> Encoder:
         encoder = self.encoders[list(self.card.modalities).index(name)]

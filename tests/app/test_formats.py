@@ -174,9 +174,9 @@ def test_a_full_size_upload_is_decoded_once_for_all_its_frames():
     asked = ChainRequest.check(toys.hopper().card, ChainOptions(output="full"), Settings())
     prepared = asked.prepare(file := io.BytesIO(saved(toys.photo(300, 200))))
     bright, dark = (RawFrame(1, np.full_like(prepared.inputs["image"], v)) for v in (250, 5))
-    first = prepared.picture(bright)
+    first = prepared.body(bright)
     file.close()
-    assert prepared.picture(dark) != first == prepared.picture(bright)
+    assert prepared.body(dark) != first == prepared.body(bright)
 
 
 def test_the_last_frame_alone_leaves_redis(server, cat):

@@ -7,12 +7,13 @@ from torch import nn
 
 from harness import toys
 from harness.serving import frames, psnr, saved, serving, translate
+from hopmix import Client
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.ganhopper.padding import network_shape
 from hopmix.models.mixmatch.networks import translate as translate_maps
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.worker.protocol import network_shape
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -45,7 +46,9 @@ def cyclegan(width=8, blocks=3, dropout=False, norm=nn.InstanceNorm2d, channels=
     for a in (w, 2 * width):
         layers += then(nn.ConvTranspose2d(a, a // 2, 3, 2, 1, 1))
     network = nn.Sequential()
-    network.add_module("model", nn.Sequential(*layers, pad(3), nn.Conv2d(width, 3, 7), nn.Tanh()))
+    network.add_module(
+        "model", nn.Sequential(*layers, pad(3), nn.Conv2d(width, channels, 7), nn.Tanh())
+    )
     return network.eval().requires_grad_(False)
 
 
@@ -96,7 +99,6 @@ def test_imported_generators_serve_the_pixels_of_plain_pytorch(tmp_path):
         (cyclegan(norm=nn.BatchNorm2d).state_dict(), "batch norm"),
         ({"model.0.weight": torch.ones(1)}, "a discriminator"),
         ({"model.1.weight": torch.ones(8, 3, 7, 7)}, "without norms"),
-        (cyclegan(channels=1).state_dict(), "1 channels"),
         (cyclegan().state_dict() | {"model.30.weight": torch.ones(1)}, "layout at model.30"),
         ({"G_A": cyclegan().state_dict(), "G_B": cyclegan().state_dict()}, "(G_A, G_B)"),
         ({"epoch": 3}, "no state dict"),
@@ -123,6 +125,16 @@ def test_a_generator_imports_however_its_training_script_saved_it(tmp_path, wrap
     state, outs = cyclegan().state_dict(), [tmp_path / "models" / name for name in "ab"]
     assert run_import(outs[0], state) == run_import(outs[1], wrap(state)) == 0
     assert folders.read_card(outs[0]).digest == folders.read_card(outs[1]).digest
+
+
+def test_a_grey_generator_imports_and_gives_grey_frames(tmp_path):
+    network, grey = cyclegan(channels=1), np.asarray(toys.photo(64, 48).convert("L"))
+    out = tmp_path / "models/grey"
+    assert run_import(out, network.state_dict(), flags=["--size=48"]) == 0
+    with Client(precision="fp32") as client:
+        (frame,) = client.translate(grey, model=out)
+    expected = to_bytes(network(from_bytes(torch.tensor(grey)[None, ..., None])))[0, ..., 0]
+    assert (frame.image.mode, psnr(frame.array, expected) > 55) == ("L", True)
 
 
 def test_a_git_lfs_pointer_is_named(tmp_path, capsys):

@@ -28,6 +28,18 @@ def test_the_gap_runs_from_the_inputs_to_fresh_real_photos():
 def test_likeness_counts_outputs_that_are_nearest_their_own_input():
     inputs = torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     assert metrics.likeness(inputs, inputs[[0, 1, 3, 2]] * 0.9).value == 0.5
+    assert metrics.likeness(inputs, inputs * torch.linspace(0.02, 0.3, 32) - 0.9).value == 1
+
+
+def test_the_frechet_distance_by_its_definition():
+    x, y = torch.randn(2, 50, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    y = y @ torch.diag(torch.arange(1.0, 7)).double() + 1
+    a, b = x.T.cov(), y.T.cov()
+    root = torch.linalg.eigvals(a @ b).real.sqrt().sum()
+    expected = (x.mean(0) - y.mean(0)).square().sum() + a.trace() + b.trace() - 2 * root
+    assert (metrics.frechet(x, y), metrics.frechet(x, x)) == pytest.approx(
+        (expected.item(), 0), abs=1e-6
+    )
 
 
 def test_rank_correlation_shares_ranks_among_ties():

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -6,7 +7,8 @@ import torch
 from harness import toys
 from hopmix.app.cli.main import main
 from hopmix.models import weights
-from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator
+from hopmix.models.ganhopper.discriminators import PatchDiscriminator
+from hopmix.models.ganhopper.networks import Hopper
 from hopmix.training.data import domain_folders
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
@@ -27,7 +29,7 @@ def domains(tmp_path_factory):
 def trained(domains, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
     command = ["train", "ganhopper", str(domains), "--out", str(out), "--names", "cat", "dog"]
-    assert main([*command, "--steps=60", "--reviews=2", *toys.set_flags(toys.TINY_HOPPER)]) == 0
+    assert main([*command, "--steps=60", "--reviews=2", *toys.TINY_COMPACT]) == 0
     return out
 
 
@@ -101,7 +103,7 @@ def test_the_pool_shows_past_fakes_but_never_changes_the_chain():
 
 def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, dino, tmp_path):
     command = ["evaluate", str(trained), str(domains), "--judge", str(resnet), "--record"]
-    command += ["--features", str(dino)]
+    command += ["--features", str(dino), "--inception=", "--classes", "281-285", "151-268,1"]
     assert main([*command, "--out", str(tmp_path)]) == 0
     scores = json.loads((tmp_path / "scores.json").read_text())
     hops = [f"to {name}, hop {n}" for name in ("dog", "cat") for n in (0, 1, 2, 3, 4, 8)]
@@ -112,17 +114,46 @@ def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, dino, tmp
     )
     assert scores["to dog, hop 4"]["gap closed"][0] > 0.3
     assert scores["to dog, hop 4"]["hybridness"] > scores["to dog, hop 0"]["hybridness"]
-    assert weights.load(trained).card.quality == {"test": scores}
+    assert scores["to dog"]["Fréchet"] > 0
+    card = weights.load(trained).card
+    assert (card.quality, card.classes[1][-2:]) == ({"test": scores}, (268, 1))
     assert (tmp_path / "grid.png").exists()
 
 
 def test_a_probe_judges_a_users_own_domains(domains, trained, dino, tmp_path):
     model = weights.load(trained)
-    weights.save(tmp_path, model.card.model_copy(update={"domains": ("red", "blue")}), model)
+    weights.save(
+        tmp_path, model.card.model_copy(update={"domains": ("red", "dog"), "classes": None}), model
+    )
     folders = map(str, domain_folders(domains, "test"))
     assert (
-        main(["evaluate", str(tmp_path), *folders, f"--features={dino}", f"--out={tmp_path}"]) == 0
+        main(
+            [
+                "evaluate",
+                str(tmp_path),
+                *folders,
+                f"--features={dino}",
+                "--inception=",
+                f"--out={tmp_path}",
+            ]
+        )
+        == 0
     )
     scores = json.loads((tmp_path / "scores.json").read_text())
-    assert scores["to blue, hop 0"]["arrived"][0] == 0
-    assert scores["to blue, hop 8"]["arrived"][0] > 0.5
+    assert scores["to dog, hop 0"]["arrived"][0] == 0
+    assert scores["to dog, hop 8"]["arrived"][0] > 0.5
+
+
+def test_another_tools_pictures_are_scored_the_same_way(domains, dino, tmp_path, capsys):
+    (outputs := tmp_path / "results").mkdir()
+    for path in (domains / "testA").iterdir():
+        shutil.copy(path, outputs / f"{path.stem}_real.png")
+        shutil.copy(domains / "testB" / path.name, outputs / f"{path.stem}_fake.png")
+    command = ["evaluate", f"--outputs={outputs}", str(domains), f"--features={dino}", "--size=32"]
+    assert main([*command, "--inception=", f"--out={tmp_path}"]) == 0
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert (scores["outputs"]["arrived"][0], scores["outputs as a set"]["Fréchet"]) == (1, 0)
+    assert scores["outputs"]["likeness"][0] < 0.5
+    (outputs / "3_fake.png").unlink()
+    assert main(command) == 1
+    assert "3.png: 0 pictures" in capsys.readouterr().err

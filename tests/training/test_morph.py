@@ -7,7 +7,7 @@ from harness import toys
 from hopmix.app.cli.main import main
 from hopmix.models import folders, weights
 from hopmix.models.card import MorphSpec
-from hopmix.models.ganhopper.networks import MorphGenerator
+from hopmix.models.ganhopper.paced import MorphGenerator
 from hopmix.training import losses
 from hopmix.training.data import domain_folders
 from hopmix.training.disk_cache import DiskCache

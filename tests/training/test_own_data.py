@@ -18,7 +18,7 @@ from hopmix.training.ganhopper.augment import Augment
 from hopmix.training.ganhopper.data import Framing, load_domains
 from tests.models.test_images import png
 
-TINY = ["--steps=1", *toys.set_flags(toys.TINY_HOPPER)]
+TINY = ["--steps=1", *toys.TINY_COMPACT]
 
 
 def write(path, data):

@@ -39,7 +39,7 @@ def test_a_run_resumes_with_its_own_recipe_after_the_presets_change(method, tmp_
     assert resumed["recipe"].items() >= saved["recipe"].items()
     assert resumed["position"]["run"] == saved["position"]["run"]
     assert resumed["parts"]["average"]["_extra_state"] == 3
-    assert train(method, "new", "--steps=1") == 0
+    assert train(method, "new", "--steps=1", "--preset=compact") == 0
     assert torch.load("new/checkpoint.pt")["recipe"]["seed"] == 77
 
 
@@ -68,7 +68,7 @@ def test_a_run_outlives_the_shipped_model_that_it_began_from(saved_by, tmp_path,
 def test_another_method_or_preset_is_refused(capsys):
     assert train("mixmatch", "ganhopper") == 1
     assert "trains a ganhopper model" in capsys.readouterr().err
-    assert train("ganhopper", "new", "--steps=1") == 0
+    assert train("ganhopper", "new", "--steps=1", "--preset=compact") == 0
     assert train("ganhopper", "new", "--steps=2", "--preset=paper") == 1
     assert "another preset" in capsys.readouterr().err
 

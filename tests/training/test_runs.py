@@ -29,7 +29,7 @@ def train(tmp_path):
 
     def command(out, *flags):
         words = ["train", "ganhopper", data, "--out", tmp_path / out, "--device", "cpu"]
-        return list(map(str, [*words, *toys.set_flags(toys.TINY_HOPPER), *flags]))
+        return list(map(str, [*words, *toys.TINY_COMPACT, *flags]))
 
     return command
 
@@ -128,6 +128,21 @@ def test_the_model_kept_is_the_best_on_held_out_images(train, tmp_path, monkeypa
     assert folders.read_card(tmp_path / "out").training.steps == step
 
 
+def test_a_finished_run_can_keep_any_review_instead(train, tmp_path, monkeypatch, capsys):
+    merits, review, digests = iter([1, 3, 2, 0]), HopperTrainer.review, set()
+    monkeypatch.setattr(
+        HopperTrainer, "review", lambda self: replace(review(self), merit=next(merits))
+    )
+    assert main(train("out", "--steps", 4)) == 0
+    for flags, step in [(["--keep=last"], 4), (["--keep=3"], 3), ([], 3), (["--keep=best"], 2)]:
+        assert main(train("out", *flags)) == 0
+        digests.add((card := weights.load(tmp_path / "out").card).digest)
+        assert card.training.steps == step
+    assert len(digests) == 3
+    assert main(train("out", "--keep=9")) == 1
+    assert "reviewed are 1, 2, 3, 4" in capsys.readouterr().err
+
+
 def test_a_model_that_only_copies_says_so(train, capsys):
     assert main(train("moves", "--steps", 3)) == 0
     assert "copying" not in capsys.readouterr().out
@@ -168,6 +183,7 @@ def test_two_processes_under_torchrun_share_weights_and_not_batches(tmp_path, me
         "--out",
         tmp_path / "out",
         "--device=cpu",
+        "--preset=compact",
     ]
     command = [
         *torchrun,
@@ -286,7 +302,7 @@ def test_extending_a_run_keeps_the_users_edits_to_its_card(train, tmp_path):
     assert weights.load(tmp_path / "out").card.digest != card["digest"]
 
 
-@pytest.mark.parametrize("kib", [30, 120], ids=["the log", "the checkpoint"])
+@pytest.mark.parametrize("kib", [30, 120], ids=["the decoded data", "the checkpoint"])
 def test_a_full_disk_is_named_and_loses_nothing(train, tmp_path, capsys, kib):
     assert main(train("out", "--steps", 1)) == 0
     checkpoint, limits = (tmp_path / "out/checkpoint.pt").read_bytes(), getrlimit(RLIMIT_FSIZE)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from hopmix.models.card import PatchSpec, ResNetSpec, UNetSpec
 from hopmix.models.files import png
-from hopmix.models.ganhopper.networks import ResNetGenerator, UNetGenerator
+from hopmix.models.ganhopper.generators import ResNetGenerator, UNetGenerator
 from hopmix.training.ganhopper.discriminators import Critic, together
 from hopmix.worker.engine.rewrites import WinogradRows, rewritten
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hopmix.worker.protocol import Hops, network_shape, pixels
+from hopmix.models.ganhopper.padding import network_shape
+from hopmix.worker.protocol import Hops, pixels
 from hopmix.worker.scheduler import MAX_JUMPS, Chain, Scheduler
 
 ONE = 128 * 128

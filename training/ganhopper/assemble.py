@@ -8,8 +8,9 @@ from torch import nn
 from hopmix.models import folders, weights
 from hopmix.models.card import AnyCard, FinderSpec, HopperCard, Provenance
 from hopmix.models.errors import InputError
+from hopmix.models.ganhopper.discriminators import HybridProbe
 from hopmix.models.ganhopper.finder import Finder
-from hopmix.models.ganhopper.networks import Hopper, HybridProbe
+from hopmix.models.ganhopper.networks import Hopper
 from hopmix.training.run.edits import with_edits
 from hopmix.training.run.fine_tune import Start
 
@@ -32,6 +33,8 @@ def with_finder(
         donor = start.model or load_hopper(out)
         if set(donor.card.domains) == set(card.domains):
             spec, finder = donor.card.finder, donor.finder
+    if finder and not card.is_rgb8:
+        raise InputError(f"{out} has a finder, which only a model of 8-bit RGB can use")
     if not finder:
         return card, network
     parts = nn.ModuleDict(dict(network.named_children()) | {"finder": finder})
@@ -64,12 +67,12 @@ def join(forth: Hopper, back: Hopper, command: str) -> Hopper:
             f"{' to '.join(b.domains)}: give two that go opposite ways"
         )
     if not (isinstance(forth.hybrid, HybridProbe) and isinstance(back.hybrid, HybridProbe)):
-        raise InputError("only models of the morph preset can be joined")
-    if a.windows != b.windows[::-1]:
+        raise InputError("only models of the restyle and morph presets can be joined")
+    if (a.windows, a.formats) != (b.windows[::-1], b.formats[::-1]):
         raise InputError(
             "the two models read deep images differently: train them on the same files"
         )
-    alike = "size", "hops", "generator", "hybrid"
+    alike = "size", "native", "hops", "generator", "hybrid"
     if differing := [key for key in alike if getattr(a, key) != getattr(b, key)]:
         raise InputError(f"the two models differ in {', '.join(differing)}: train them alike")
     training = Provenance(

@@ -45,7 +45,7 @@ def augmented(
         degrees = chance.uniform(-augment.tilt, augment.tilt)
         view = view.rotate(degrees, Image.Resampling.BICUBIC)
     view = view.crop((left, top, left + size, top + size))
-    if chance.random() < augment.tint:
+    if chance.random() < augment.tint and view.mode == "RGB":
         view = _tinted(view, chance)
     return view
 

@@ -15,8 +15,10 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from hopmix.models.card import PatchSpec
 from hopmix.models.errors import InputError
-from hopmix.models.ganhopper.networks import SLOPE, PatchDiscriminator
+from hopmix.models.ganhopper.discriminators import PatchDiscriminator
+from hopmix.models.ganhopper.layers import SLOPE
 from hopmix.models.ganhopper.resnet import ResNetTrunk
+from hopmix.models.tensors import as_rgb
 from hopmix.training.backbones import imagenet_input, load_pretrained
 
 Views = list[Tensor]
@@ -46,7 +48,9 @@ class Backbone(nn.Module):
             return [images]
         # A random shift keeps a generator from fooling the backbone with a pattern on its stride.
         x, y = (random.randint(-jitter, jitter) if jitter else 0 for _ in "xy")
-        enlarged = F.interpolate(imagenet_input(images), scale_factor=self.zoom, mode="bilinear")
+        enlarged = F.interpolate(
+            imagenet_input(as_rgb(images)), scale_factor=self.zoom, mode="bilinear"
+        )
         shifted = F.pad(enlarged, (x, -x, y, -y))
         views, features = [images], self.resnet.embedder(shifted)
         for stage in self.resnet.encoder.stages:

@@ -1,35 +1,35 @@
 """How far a GANHopper model's frames get, hop by hop, and how much of their input they keep."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from hopmix.models.errors import InputError
+from hopmix.models.files.listing import list_files
+from hopmix.models.files.photos import read_photo
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.tensors import from_bytes, to_bytes
-from hopmix.training.disk_cache import DiskCache
+from hopmix.training.data import read_all, require_none
+from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.ganhopper import metrics
 from hopmix.training.ganhopper.data import Framing, load_domains
-from hopmix.training.ganhopper.judges import (
-    BATCH,
-    IMAGENET_CLASSES,
-    Classifier,
-    Describer,
-    Probe,
-    Verdict,
-)
+from hopmix.training.ganhopper.judges import BATCH
+from hopmix.training.ganhopper.jury import SAMPLE, Jury, JurySpec, arrival
 from hopmix.training.grids import hop_grid
 from hopmix.training.report import Report, Row
 from hopmix.training.run.trainer import mixed_precision
 
 GRID_ROWS = 10
 MOST_PHOTOS = 1000
-SAMPLE = 100
-"""The photos of each domain that are judged at every hop. All are judged at the last."""
+TOOL_ENDING = re.compile(r"_fake(_[AB])?$")
+TOOL_EXTRAS = re.compile(r"_(real|rec|idt)(_[AB])?$")
+"""What CycleGAN's test script adds to the names of its results, and of its other pictures."""
 FRAMINGS = {
     "off-centre": (1, 0, 0.3),
     "tilted": (1, 20, 0),
@@ -41,48 +41,36 @@ FRAMINGS = {
 
 @torch.no_grad()
 def evaluate_hops(
-    model: Hopper, folders: Sequence[Path], split: str, classifier: str, describer: str
+    model: Hopper, folders: Sequence[Path], split: str, spec: JurySpec, paired: bool = False
 ) -> Report:
     """`split` is `test` for all the photos, or `validation` for those that training holds out."""
     card, device = model.card, next(model.parameters()).device
     framing = Framing(card.size, card.native)
-    photos = [
-        (domain.photos if split == "test" else domain.split()[1])[:MOST_PHOTOS]
-        for domain in load_domains(folders, framing, DiskCache(), card.windows)
-    ]
-    if min(map(len, photos)) < 3:
-        raise InputError(f"the {split} split needs at least three images of each domain")
-    images = [framing.fixed_views(each).to(device) for each in photos]
-    describe = Describer(device, describer)
-    real, patches = zip(*((w, p[:SAMPLE].clone()) for w, p in map(describe, images)), strict=True)
-    known = set(card.domains) <= set(IMAGENET_CLASSES)
-    classify, probe = Classifier(card.domains, device, classifier) if known else None, Probe(*real)
-
-    def judge(frames: Tensor, target: int, features: Tensor | None = None) -> Verdict:
-        if classify:
-            return classify(frames, target)
-        return probe(describe(frames)[0] if features is None else features, target)
+    domains = load_domains(
+        folders, framing, DiskCache(), card.windows, lambda _: card.formats, paired
+    )
+    photos = [domain.photos if split == "test" else domain.split()[1] for domain in domains]
+    jury = Jury(spec, _views(framing, photos, device))
 
     by_hop: dict[str, Row] = {}
     by_framing: dict[str, Row] = {}
     by_direction: dict[str, Row] = {}
     shown = []
     for target in reversed(card.targets):
-        source, to, read = 1 - target, f"to {card.domains[target]}", model.hybridness(target)
-        inputs, sample = images[source], images[source][:SAMPLE]
-        chain = _chain(model, sample, target, 2 * card.hops)
-        shown.append([frame[:GRID_ROWS] for frame in [*chain[: card.hops + 1], chain[-1]]])
+        to, read = f"to {card.domains[target]}", model.hybridness(target)
+        sample = (inputs := jury.images[1 - target])[:SAMPLE]
+        most = 2 * card.hops if len(set(card.channels(target))) == 1 else 1
+        chain, hops = _chain(model, sample, target, most), sorted({*range(card.hops + 1), most})
+        shown.append([chain[hop][:GRID_ROWS] for hop in hops])
         readings, chances = [], []
-        for hop in [*range(card.hops + 1), 2 * card.hops]:
+        for hop in hops:
             frames = _last_frames(model, inputs, target) if hop == card.hops else chain[hop]
-            features, moved = describe(frames) if hop else (real[source][:SAMPLE], patches[source])
-            verdict, count = judge(frames, target, features), len(frames)
-            similarity = F.cosine_similarity(moved[:SAMPLE], patches[source], 2)
-            row = by_hop[f"{to}, hop {hop}"] = _arrival(verdict) | {
-                "gap closed": metrics.gap_closed(real[source][:count], features, real[target]),
-                "likeness": metrics.likeness(inputs[:count], frames),
-                "distance": metrics.mean(1 - similarity.mean(1)),
-            }
+            row, verdict, features = jury.score(frames if hop else None, target)
+            by_hop[f"{to}, hop {hop}"] = row
+            if hop == card.hops:
+                by_direction[to] = jury.distances(frames, features, target)
+                if paired:
+                    by_direction[to]["error"] = F.l1_loss(frames, jury.images[target]).item() / 2
             if read:
                 reading = torch.cat([read(batch) for batch in frames.split(BATCH)])
                 row["hybridness"] = metrics.mean(reading)
@@ -91,19 +79,49 @@ def evaluate_hops(
                     chances.append(verdict.probability[:SAMPLE])
         if read:
             agreement = metrics.rank_correlation(torch.cat(readings), torch.cat(chances))
-            by_direction[to] = {"hybridness follows the judge": agreement}
-        for name, moves in {} if card.finder else FRAMINGS.items():  # a finder does the framing
+            by_direction[to]["hybridness follows the judge"] = agreement
+        # A finder does the framing, and a restyle generator has none to keep to.
+        framed = not card.finder and card.generator.type != "restyle"
+        for name, moves in FRAMINGS.items() if framed else ():
             last = _last_frames(model, _reframed(sample, *moves), target)
-            by_framing[f"{to}, {name}"] = _arrival(judge(last, target))
+            by_framing[f"{to}, {name}"] = arrival(jury.verdict(last, target))
     return Report(by_hop | by_framing | by_direction, hop_grid(shown))
 
 
-def _arrival(verdict: Verdict) -> Row:
-    return {
-        "arrived": metrics.share(verdict.arrived),
-        "leaning": metrics.share(verdict.leaning),
-        "probability": metrics.mean(verdict.probability),
-    }
+@torch.no_grad()
+def evaluate_outputs(
+    outputs: Path, folders: Sequence[Path], size: int, spec: JurySpec, device: torch.device
+) -> Report:
+    """Score another tool's pictures, one for each photo in the first folder and named after it."""
+    framing, problems = Framing(size, native=False), list[str]()
+    sources, targets = load_domains(folders, framing, cache := DiskCache())
+    made: dict[str, list[Path]] = {}
+    for path in list_files(outputs):
+        if not TOOL_EXTRAS.search(path.stem):
+            made.setdefault(TOOL_ENDING.sub("", path.stem), []).append(path)
+    paths = []
+    for source in sources.paths[:MOST_PHOTOS]:
+        if len(found := made.get(source.stem, [])) != 1:
+            problems.append(f"{source}: {len(found)} pictures in {outputs} are named after it")
+        paths += found
+    pictures = read_all(
+        paths,
+        lambda file: cache.put(np.asarray(read_photo(file, framing.kept_size).image)),
+        problems,
+    )
+    require_none(problems)
+    *images, frames = _views(framing, [sources.photos, targets.photos, pictures], device)
+    row, _, features = (jury := Jury(spec, images)).score(frames, 1)
+    scores = {"outputs": row, "outputs as a set": jury.distances(frames, features, 1)}
+    return Report(scores, hop_grid([[images[0][:GRID_ROWS], frames[:GRID_ROWS]]]))
+
+
+def _views(
+    framing: Framing, photos: Sequence[Sequence[CachedArray]], device: torch.device
+) -> list[Tensor]:
+    if min(map(len, photos)) < 3:
+        raise InputError("an evaluation needs at least three images of each domain")
+    return [framing.fixed_views(each[:MOST_PHOTOS]).to(device) for each in photos]
 
 
 def _chain(model: Hopper, images: Tensor, target: int, hops: int) -> list[Tensor]:

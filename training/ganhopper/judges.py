@@ -7,16 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hopmix.models.tensors import best_precision
+from hopmix.models.card import ImageNetClasses
+from hopmix.models.tensors import as_rgb, best_precision
 from hopmix.training.backbones import load_pretrained, normalisation
 
 BATCH = 16
-IMAGENET_CLASSES = {
-    "cat": list(range(281, 286)),
-    "dog": list(range(151, 269)),
-    "horse": [339, 603],
-    "zebra": [340],
-}
 
 
 def _load(auto_class: str, name: str, device: torch.device, kind: str | None = None) -> Any:
@@ -28,12 +23,12 @@ def _batches(images: Tensor, network: Any, name: str) -> Iterator[Tensor]:
     """At 224 px, and normalised as the model `name` was in training."""
     mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation(name))
     for batch in images.split(BATCH):
-        resized = F.interpolate(batch, size=(224, 224), mode="bicubic", antialias=True)
+        resized = F.interpolate(as_rgb(batch), size=(224, 224), mode="bicubic", antialias=True)
         yield (((resized.clamp(-1, 1) + 1) / 2 - mean) / std).to(network.dtype)
 
 
 class Verdict(NamedTuple):
-    """Of each image."""
+    """A value for each image."""
 
     arrived: Tensor
     """Whether the judge's first choice, of all that it knows, is the target."""
@@ -43,10 +38,10 @@ class Verdict(NamedTuple):
 
 
 class Classifier:
-    """An ImageNet classifier, asked about two domains of IMAGENET_CLASSES."""
+    """An ImageNet classifier, asked about two domains that are sets of its classes."""
 
-    def __init__(self, domains: tuple[str, str], device: torch.device, name: str) -> None:
-        self.classes = [IMAGENET_CLASSES[domain] for domain in domains]
+    def __init__(self, classes: ImageNetClasses, device: torch.device, name: str) -> None:
+        self.classes = [list(each) for each in classes]
         self.name, self.network = name, _load("AutoModelForImageClassification", name, device)
 
     def __call__(self, images: Tensor, target: int) -> Verdict:

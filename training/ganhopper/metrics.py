@@ -46,6 +46,15 @@ def kid(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
+def frechet(x: Tensor, y: Tensor) -> float:
+    """The squared Fréchet distance between Gaussians that are fitted to two sets of rows."""
+    a, b = ((each.double() - each.double().mean(0)) / math.sqrt(len(each) - 1) for each in (x, y))
+    # The trace of the root of the covariances' product, which needs no root to be taken.
+    shared = torch.linalg.matrix_norm(a @ b.T, "nuc")
+    apart = (x.double().mean(0) - y.double().mean(0)).square().sum()
+    return float(apart + a.square().sum() + b.square().sum() - 2 * shared)
+
+
 def gap_closed(inputs: Tensor, outputs: Tensor, real: Tensor) -> Figure:
     """1 − KID(outputs, real) / KID(inputs, real), with a jackknife over both sets of photos."""
     pairs = zip(kid(outputs, real), kid(inputs, real), strict=True)
@@ -55,9 +64,18 @@ def gap_closed(inputs: Tensor, outputs: Tensor, real: Tensor) -> Figure:
 
 
 def likeness(inputs: Tensor, outputs: Tensor) -> Figure:
-    """The share of outputs whose nearest input, at 16×16, is their own."""
-    small_in, small_out = (F.adaptive_avg_pool2d(x, 16).flatten(1) for x in (inputs, outputs))
-    nearest = torch.cdist(small_out, small_in).argmin(1)
+    """The share of outputs whose nearest input, by where its edges lie, is their own."""
+
+    def edges(images: Tensor) -> Tensor:
+        """At 32×32, each relative to the contrast around it, so that the light does not count."""
+        grey = F.adaptive_avg_pool2d(images.mean(1, keepdim=True), 32)
+        detail = grey - F.avg_pool2d(grey, 5, 1, 2, count_include_pad=False)
+        contrast = F.avg_pool2d(detail.square(), 9, 1, 4, count_include_pad=False).sqrt()
+        return F.normalize(
+            (detail / (contrast + 0.1 * contrast.mean((2, 3), True) + 1e-6)).flatten(1)
+        )
+
+    nearest = (edges(outputs) @ edges(inputs).T).argmax(1)
     return share(nearest == torch.arange(len(inputs), device=inputs.device))
 
 

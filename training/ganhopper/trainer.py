@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard, UNetSpec
-from hopmix.models.ganhopper.networks import Hopper, PatchDiscriminator, UNetGenerator
+from hopmix.models.ganhopper.discriminators import PatchDiscriminator
+from hopmix.models.ganhopper.generators import UNetGenerator
+from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.tensors import best_precision
 from hopmix.training import losses
 from hopmix.training.data import fingerprint

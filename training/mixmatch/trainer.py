@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hopmix.models.card import MixMatchCard
 from hopmix.models.errors import InputError
-from hopmix.models.ganhopper.networks import PatchDiscriminator
+from hopmix.models.ganhopper.discriminators import PatchDiscriminator
 from hopmix.models.mixmatch.networks import Code, MixMatch, fuse, latent_width
 from hopmix.models.mixmatch.signals import from_output
 from hopmix.models.modalities import Modality, Picture

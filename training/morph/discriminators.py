@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hopmix.models.errors import InputError
-from hopmix.models.ganhopper.networks import SLOPE
+from hopmix.models.ganhopper.layers import SLOPE
+from hopmix.models.tensors import as_rgb
 from hopmix.training.backbones import imagenet_input, load_pretrained
 from hopmix.training.ganhopper.discriminators import Backbone
 
@@ -26,6 +27,8 @@ class Features(NamedTuple):
     """The pixels, each stage of the ResNet, and the chosen layers of the transformer."""
     embeddings: Tensor
     """N×C of unit length: the transformer's description of each whole picture."""
+    patches: Tensor
+    """N×C×h×w: its description of each part, in the same terms."""
 
 
 class Backbones(nn.Module):
@@ -42,32 +45,34 @@ class Backbones(nn.Module):
 
     def forward(self, images: Tensor) -> Features:
         side = images.size(2)
-        top, bottom, left, right = (random.randint(0, int(TRIM * side)) for _ in range(4))
+        most = int(TRIM * side)  # and two times in five none, or a border would never be judged
+        top, bottom, left, right = (max(0, random.randint(-2 * most // 3, most)) for _ in range(4))
         trimmed = images[:, :, top : side - bottom, left : side - right]
         pixels = F.interpolate(trimmed, round(side * RESNET_SCALE), mode="bilinear")
-        layers, embeddings = self.describe(trimmed, side)
-        return Features([*self.resnet(pixels, jitter=0), *layers], embeddings)
+        described = self.describe(trimmed, side)
+        return described._replace(maps=[*self.resnet(pixels, jitter=0), *described.maps])
 
     def describe(self, images: Tensor, side: int) -> Features:
         """The transformer's part, for pictures that were `side` pixels wide before any trim."""
         patch = self.transformer.config.patch_size
         grid = round(side * TRANSFORMER_SCALE / patch)
-        small = F.interpolate(images, grid * patch, mode="bilinear")
+        small = F.interpolate(as_rgb(images), grid * patch, mode="bilinear")
         output = self.transformer(imagenet_input(small), output_hidden_states=True)
         patches = (output.hidden_states[layer][:, 1:] for layer in self.layers)
         maps = [
             F.layer_norm(tokens, tokens.shape[2:]).unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
             for tokens in patches
         ]
-        return Features(maps, F.normalize(output.pooler_output.float()))
+        last = output.last_hidden_state[:, 1:].detach().mT.unflatten(2, (grid, grid))
+        return Features(maps, F.normalize(output.pooler_output.float()), last)
 
 
 class FeatureCritic(nn.Module):
     """A head for each of `Features.maps`, which scores every place of its map."""
 
-    def __init__(self, backbones: Backbones) -> None:
+    def __init__(self, backbones: Backbones, channels: int) -> None:
         super().__init__()
-        self.heads = nn.ModuleList([_head([3, 16, 32, 64, 64], 4, halvings=4)])
+        self.heads = nn.ModuleList([_head([channels, 16, 32, 64, 64], 4, halvings=4)])
         for index, width in enumerate(backbones.widths, 1):
             if index < SHALLOW:
                 self.heads.append(_head([width, 64, 64], 3, halvings=SHALLOW - index))

@@ -17,6 +17,9 @@ MOST_SOURCES, MOST_TARGETS = 400, 4000
 """How many photos of each domain are described. Any further targets are all trained on."""
 UNCHANGED, ARRIVED = 0.2, 0.85
 """Shares of the way from the mean source to the mean target that count as none and as all."""
+BACKGROUND, SUBJECT = 0.3, 0.6
+"""Shares of a photo's best match to the mean source, below and above which a patch is each."""
+_TENSORS = "targets", "source", "recent_shift"
 
 
 class Survey:
@@ -24,8 +27,10 @@ class Survey:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.taken = device, False
-        self.nearest: list[int] = []
-        """The targets that are posed and framed most like some source."""
+        self.examples: list[int] = []
+        """The targets that the critic is shown."""
+        self.recent_shift = torch.empty(0)
+        """How far destinations' embeddings have lately lain from their originals', on average."""
         self.targets = self.source = torch.empty(0)
         """Each target's embedding, and the sources' mean one."""
 
@@ -36,7 +41,8 @@ class Survey:
         framing: Framing,
         sources: Sequence[CachedArray],
         targets: Sequence[CachedArray],
-        share: float,
+        nearest: float,
+        typical: float,
     ) -> None:
         def describe(photos: Sequence[CachedArray]) -> tuple[Tensor, Tensor]:
             layouts, embeddings = [], []
@@ -51,22 +57,37 @@ class Survey:
         source_layouts, embeddings = describe(sources[:MOST_SOURCES])
         layouts, self.targets = describe(targets[:MOST_TARGETS])
         closeness = (layouts @ source_layouts.T).amax(1)
-        nearest = closeness.topk(max(1, round(share * len(layouts)))).indices.tolist()
-        self.nearest = [*nearest, *range(MOST_TARGETS, len(targets))]
         self.source, self.taken = embeddings.mean(0), True
+        self.recent_shift = torch.zeros_like(self.source)
+        # Those that are posed most like some source, and of them the least like the sources.
+        chosen = closeness.topk(max(1, round(nearest * len(layouts)))).indices
+        chosen = chosen[self.progress(self.targets[chosen]).argsort(descending=True)]
+        kept = chosen[: max(1, round(typical * len(chosen)))].tolist()
+        self.examples = [*kept, *range(MOST_TARGETS, len(targets))]
+
+    @property
+    def axis(self) -> Tensor:
+        """From the mean source to the mean target."""
+        return self.targets.mean(0) - self.source
 
     def progress(self, embeddings: Tensor) -> Tensor:
         """How far each lies along the line from the mean source, 0, to the mean target, 1."""
-        axis = self.targets.mean(0) - self.source
+        axis = self.axis
         return (embeddings - self.source) @ axis / (axis @ axis).clamp_min(1e-12)
 
     def arrival(self, embeddings: Tensor) -> Tensor:
         """From 0 for a picture that is still of the source domain to 1 for one of the target."""
         return ((self.progress(embeddings) - UNCHANGED) / (ARRIVED - UNCHANGED)).clamp(0, 1)
 
+    def background(self, patches: Tensor) -> Tensor:
+        """N×1×h×w: 0 on what the source's photos have in common, such as a horse, and 1 off it."""
+        likeness = torch.einsum("nchw,c->nhw", patches.float(), self.source).float()[:, None]
+        relative = likeness / likeness.amax((2, 3), keepdim=True).clamp_min(1e-6)
+        return ((SUBJECT - relative) / (SUBJECT - BACKGROUND)).clamp(0, 1).square()
+
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("nearest", "targets", "source")}
+        return {name: getattr(self, name) for name in ("examples", *_TENSORS)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.targets, self.source = (state[name].to(self.device) for name in ("targets", "source"))
-        self.nearest, self.taken = state["nearest"], bool(state["nearest"])
+        self.targets, self.source, self.recent_shift = (state[n].to(self.device) for n in _TENSORS)
+        self.examples, self.taken = state["examples"], bool(state["examples"])

@@ -1,4 +1,4 @@
-"""Training a GANHopper model of morph generators: its data, its directions and its reviews."""
+"""Training a GANHopper model of paced generators: its data, its directions and its reviews."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from hopmix.models.card import HopperCard
-from hopmix.models.ganhopper.networks import Hopper, HybridProbe
+from hopmix.models.ganhopper.discriminators import HybridProbe
+from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.tensors import best_precision
 from hopmix.training.data import fingerprint
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
-from hopmix.training.ganhopper.validate import BATCH, GRID_ROWS, energy_distance
-from hopmix.training.grids import hop_grid
 from hopmix.training.morph.discriminators import Backbones
 from hopmix.training.morph.recipe import MorphRecipe
 from hopmix.training.morph.step import Direction
+from hopmix.training.morph.validate import review_destinations
 from hopmix.training.run.fine_tune import Start, inherit_hopper
 from hopmix.training.run.optim import Average
 from hopmix.training.run.trainer import (
     Review,
     Stateful,
     mean_losses,
-    mixed_precision,
     seed_everything,
 )
 
@@ -42,15 +41,23 @@ class MorphTrainer:
         start: Start[Hopper] | None = None,
     ) -> None:
         self.recipe, self.device = recipe, device
-        framing = Framing(recipe.size, False, max(recipe.augment.zoom))
-        a, b = load_domains(folders, framing, DiskCache(out), start.windows if start else None)
+        framing = Framing(recipe.size, recipe.native, max(recipe.augment.zoom))
+        inherited = start.model.card if start and start.model else None
+        a, b = load_domains(
+            folders,
+            framing,
+            DiskCache(out),
+            start.windows if start else None,
+            (lambda _: inherited.formats) if inherited else recipe.formats,
+            recipe.paired,
+        )
         self.fingerprint = fingerprint([a.paths, b.paths], start and start.digest)
         photos, held_out = zip(a.split(), b.split(), strict=True)
         self.held_out = [framing.fixed_views(each[:MOST_REVIEWED]).to(device) for each in held_out]
 
         self.backbones = Backbones(recipe.backbone, recipe.transformer, recipe.layers)
         seed_everything(recipe.seed)
-        self.model = Hopper(recipe.card((a.window, b.window)))
+        self.model = Hopper(recipe.card((a.window, b.window), (a.format, b.format)))
         hybrid = self.model.hybrid
         assert isinstance(hybrid, HybridProbe)
         self.backbones.resnet.copy_into(hybrid)
@@ -77,22 +84,11 @@ class MorphTrainer:
         self.average.update(self.model)
         return mean_losses(reports)
 
-    @torch.no_grad()
     def review(self) -> Review:
-        """Merit falls with the distance between last frames and real photos of their target."""
-        model, scores, shown = self.average.network, {}, []
-        for target in reversed(model.card.targets):
-            with mixed_precision(self.device):
-                batches = self.held_out[1 - target].split(BATCH)
-                chains = [model.chain(batch, target, model.card.hops) for batch in batches]
-                last = self._embed([chain[-1] for chain in chains])
-                real = self._embed(self.held_out[target].split(BATCH))
-            shown.append([frame[:GRID_ROWS] for frame in chains[0]])
-            scores[f"distance_to_{'AB'[target]}"] = energy_distance(last, real)
-        return Review(hop_grid(shown), scores, -sum(scores.values()))
-
-    def _embed(self, batches: Sequence[Tensor]) -> Tensor:
-        return torch.cat([self.backbones.describe(b, b.size(2)).embeddings for b in batches])
+        surveys = {direction.target: direction.survey for direction in self.directions}
+        return review_destinations(
+            self.average.network, self.backbones, self.held_out, surveys, self.recipe.paired
+        )
 
     def export(self) -> tuple[HopperCard, Hopper]:
         return self.model.card, self.average.network

@@ -3,7 +3,7 @@
 import pickle
 import random
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.folders import read_any_card, replacing
 from hopmix.models.schema import validated
 from hopmix.training.run import distributed
+from hopmix.training.run.reviews import Keep
 from hopmix.training.run.trainer import Trainer
 
 FILE = "checkpoint.pt"
@@ -42,7 +43,10 @@ class Position:
     steps: int = 0
     seconds: float = 0
     merit: float | None = None
-    """The merit of the model in the run's folder."""
+    """Only from version 0.1, which kept one review: the merit of the model in the run's folder."""
+    merits: dict[int, float] = field(default_factory=dict)
+    """The merit of each review, by its step."""
+    keep: Keep = "best"
     preset: str | None = None
     start: str | None = None
     """The digest of the model that it was fine-tuned from. Version 0.1 saved neither."""

@@ -48,9 +48,9 @@ def _hopper_settings(card: HopperCard) -> dict[str, Any]:
     keys = {"size", "hops", "generator", "hybrid"}
     settings = card.model_dump(include=keys, exclude_none=True)
     settings |= {"names": card.domains}
-    if card.generator.type == "morph":
-        return settings | {"reversible": card.reversible}
     settings |= {"native": card.native}
+    if card.draws_destinations:
+        return settings | {"reversible": card.reversible}
     return settings | ({} if card.generator.type == "unet" else {"weights": {"guidance": 0}})
 
 
@@ -65,6 +65,8 @@ def _reading(modality: Modality) -> dict[str, Any]:
 
 
 def inherit_hopper(model: Hopper, start: Hopper) -> None:
+    if model.card.formats != start.card.formats:
+        raise InputError("--from: only a restyle model can be fine-tuned in other than 8-bit RGB")
     if model.card.generator != start.card.generator or start.card.hybrid not in (
         None,
         model.card.hybrid,

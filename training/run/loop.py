@@ -1,6 +1,5 @@
 """The loop that all trainers share: the budget, reviews, checkpoints and the model to keep."""
 
-import errno
 import fcntl
 import math
 import secrets
@@ -9,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import nn
@@ -18,15 +16,17 @@ from tqdm import tqdm
 from hopmix.models import folders, weights
 from hopmix.models.card import AnyCard, Provenance
 from hopmix.models.errors import InputError
-from hopmix.training.run import checkpoint, distributed
+from hopmix.training.data import DISK_FULL
+from hopmix.training.run import checkpoint, distributed, reviews
 from hopmix.training.run.checkpoint import START_AGAIN, Position
 from hopmix.training.run.edits import with_edits
 from hopmix.training.run.progress import OUTPUTS, ProgressLog
+from hopmix.training.run.reviews import Keep
 from hopmix.training.run.trainer import Trainer, seed_everything
 
 DEFAULT_MINUTES = 60
-PATIENCE = 0.25
-"""The share of a run after which a review's warning is worth showing."""
+PATIENCE, PATIENCE_MINUTES = 0.25, 6
+"""The share of a run, or the time, after which a review's warning is worth showing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,8 @@ class Run:
     steps: int | None = None
     """With neither budget, a resumed run keeps its own and a new one gets DEFAULT_MINUTES."""
     reviews: int = 20
-    keep: Literal["best", "last"] = "best"
+    keep: Keep | None = None
+    """If not given, a resumed run keeps its own choice and a new one takes the best."""
     save_seconds: float = 120
     overwrite: bool = False
     preset: str | None = None
@@ -56,22 +57,25 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
             trainer = prepare()
         position: Position = distributed.gather(claimed)[0]
         if not first:
-            seed_everything(
-                torch.initial_seed() + distributed.rank()
-            )  # the same weights, other batches
+            # The same weights, and other batches.
+            seed_everything(torch.initial_seed() + distributed.rank())
         if position.steps:
             checkpoint.restore(run.out, trainer)
         else:
             # A checkpoint before anything else, which marks what follows as this run's own.
             checkpoint.save(run.out, trainer, position)
+            if first:
+                reviews.clear(run.out)
         if first:
             progress_log = ProgressLog(run.out, position.steps, position.progress)
             stack.enter_context(closing(progress_log))
 
-        saved = position.seconds
+        saved, changed = position.seconds, position.progress >= 1 and run.keep is not None
         while (before := position.progress) < 1:
-            losses = _step(trainer, run, position)
+            seconds, losses = position.seconds, _step(trainer, run, position)
             due = int(position.progress * run.reviews) > int(before * run.reviews)
+            # However long the run, it says early on whether it is learning.
+            due |= seconds < 60 * PATIENCE_MINUTES <= position.seconds
             if progress_log:
                 progress_log.step(position.steps, position.progress, losses)
                 if due:
@@ -79,9 +83,15 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
             if due or position.seconds - saved >= run.save_seconds:
                 checkpoint.save(run.out, trainer, position)
                 saved = position.seconds
-        if first and position.merit is None:  # the budget was lowered to before any review
-            assert progress_log is not None
-            _review(trainer, run, position, progress_log)
+        if progress_log:
+            # The budget may have been lowered, or a finished run be asked for other weights.
+            if not position.merits or (
+                position.keep == "last" and position.steps not in position.merits
+            ):
+                _review(trainer, run, position, progress_log)
+            _adopt(run.out, position)
+        if changed:
+            checkpoint.save(run.out, trainer, position)
     if first:
         kept = folders.read_any_card(run.out).training.steps
         print(f"{run.out} holds the model from step {kept} of {position.steps}, and samples/")
@@ -92,7 +102,7 @@ def _reporting_full_disk(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         raise InputError(
             f"the disk is full ({error.strerror}). {out} keeps its last checkpoint: free some "
@@ -123,6 +133,15 @@ def _claim(run: Run, stack: ExitStack) -> Position:
     position = found or Position(
         secrets.token_hex(8), card.digest if card else None, command=run.provenance.command
     )
+    unarchived = found and not found.merits and reviews.archive_current(out, found.run)
+    if unarchived and position.merit is not None:
+        position.merits[unarchived] = position.merit
+    if run.keep is not None:
+        position.keep = run.keep
+    elif isinstance(position.keep, int) and (run.minutes or run.steps):
+        position.keep = "best"  # a run that is extended is meant to replace that review
+    if isinstance(position.keep, int):
+        reviews.chosen(position.merits, position.keep)
     position.preset, position.start = run.preset, run.start
     if run.minutes or run.steps:
         position.budget_minutes, position.budget_steps = run.minutes, run.steps
@@ -155,14 +174,26 @@ def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
 def _review(trainer: Trainer, run: Run, position: Position, progress_log: ProgressLog) -> None:
     review, minutes = trainer.review(), round(position.seconds / 60, 1)
     progress_log.review(position.steps, minutes, review)
-    if review.warning and position.progress >= PATIENCE:
+    if review.summary:
+        tqdm.write(f"At step {position.steps}, {review.summary}")
+    if review.warning and (position.progress >= PATIENCE or minutes >= PATIENCE_MINUTES):
         tqdm.write(f"At step {position.steps}, {review.warning}")
-    if run.keep == "last" or position.merit is None or review.merit >= position.merit:
-        position.merit = review.merit if math.isfinite(review.merit) else -math.inf
-        card, network = run.complete(*trainer.export())
-        spent = run.provenance.model_copy(
-            update={"run": position.run, "steps": position.steps, "minutes": minutes}
-        )
-        weights.save(
-            run.out, with_edits(run.out, card.model_copy(update={"training": spent})), network
-        )
+    card, network = run.complete(*trainer.export())
+    spent = run.provenance.model_copy(
+        update={"run": position.run, "steps": position.steps, "minutes": minutes}
+    )
+    folder = reviews.folder_of(run.out, position.steps)
+    weights.save(folder, card.model_copy(update={"training": spent}), network)
+    position.merits[position.steps] = review.merit if math.isfinite(review.merit) else -math.inf
+    _adopt(run.out, position)
+
+
+def _adopt(out: Path, position: Position) -> None:
+    """Make the review that the user wants the model in `out`, unless it is that already."""
+    step = reviews.chosen(position.merits, position.keep)
+    with suppress(InputError):
+        current = folders.read_any_card(out).training
+        if (current.run, current.steps) == (position.run, step):
+            return
+    source = reviews.folder_of(out, step)
+    weights.copy(source, out, with_edits(out, folders.read_any_card(source)))

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from hopmix.training.run.trainer import Review
 
 CURVE_STEPS = 10
-OUTPUTS = ("log.jsonl", "samples/step-*.png", "tensorboard/events.out.*")
+OUTPUTS = ("log.jsonl", "samples/step-*.png", "tensorboard/events.out.*", "reviews/step-*/*")
 
 
 class ProgressLog:

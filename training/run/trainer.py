@@ -28,6 +28,8 @@ class Review:
     merit: float
     """Higher for a better model."""
     warning: str | None = None
+    summary: str | None = None
+    """How far the model has come, in words for the user."""
 
 
 class Trainer(Protocol):

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from hopmix.models.card import HopperCard
 from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.networks import Hop
+from hopmix.models.ganhopper.padding import network_shape
 from hopmix.models.tensors import to_bytes
 from hopmix.models.weights import Model
-from hopmix.worker.protocol import network_shape
 from hopmix.worker.scheduler import Pending
 
 USUAL_ASPECTS = 1, 5 / 4, 3 / 2
@@ -31,6 +31,7 @@ class Network(Protocol):
 
 class Backend(Protocol):
     device: torch.device
+    precision: str
     batch_pixels: int
     """How many pixels a forward pass holds by default."""
 
@@ -67,19 +68,25 @@ class Backend(Protocol):
 class ServedHop(nn.Module):
     """One hop, with all that a worker needs of it from the same pass.
 
-    It returns the next state in fp32, the frames as bytes, and a row of figures for each image:
+    It returns the next state in fp32, the frames to send, and a row of figures for each image:
     its mean, which is finite only if the frame is, and then any hybridness.
     """
 
-    def __init__(self, hop: Hop) -> None:
+    def __init__(self, hop: nn.Module, in_bytes: bool = True) -> None:
         super().__init__()
-        self.hop = hop
+        self.hop, self.in_bytes = hop, in_bytes
 
     def forward(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         after, *scores = self.hop(before)
         after = after.float()
         figures = torch.stack([after.mean((1, 2, 3)), *scores], 1)
-        return after, to_bytes(after).contiguous(), figures
+        frames = to_bytes(after) if self.in_bytes else after.permute(0, 2, 3, 1)
+        return after, frames.contiguous(), figures
+
+
+def precision_for(card: HopperCard, precision: str) -> str:
+    """A deep model's frames have more bits than bf16 does."""
+    return precision if all(format.type == "uint8" for format in card.formats) else "fp32"
 
 
 def usual_shapes(card: HopperCard) -> set[Size]:

@@ -73,7 +73,7 @@ class Runner:
     def _compile(self) -> Any:
         graph = self.graph().clone()
         if self.size:
-            graph.reshape([1, 3, *self.size[::-1]])
+            graph.reshape([1, graph.input().partial_shape[1].get_length(), *self.size[::-1]])
         return openvino().compile_model(graph, "CPU", self.settings).create_infer_request()
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:

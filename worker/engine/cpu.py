@@ -20,7 +20,7 @@ from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.networks import Hop, Hopper
 from hopmix.models.tensors import best_precision
 from hopmix.models.weights import Model
-from hopmix.worker.engine.backend import Network, ServedHop, usual_shapes
+from hopmix.worker.engine.backend import Network, ServedHop, precision_for, usual_shapes
 from hopmix.worker.engine.compiler import Compiled, Runner
 from hopmix.worker.engine.conversion import Converter, Graph, convert
 from hopmix.worker.engine.once import once
@@ -50,19 +50,20 @@ class CpuBackend:
         self.runners_at_trim = 0
 
     def quantises(self, card: HopperCard) -> bool:
-        return self.asked == "int8" or (self.asked == "auto" and card.int8)
+        return card.is_rgb8 and (self.asked == "int8" or (self.asked == "auto" and card.int8))
 
     def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
         """With a graph of its own for one image of each usual shape, where that is much faster."""
         int8, sizes, threads = self.quantises(card), _light_shapes(hop, card), 1
         winograd = not card.minimal_padding and not int8
-        any_shape = one_shape = self._graph(_hop_graph, hop, winograd, int8)
+        any_shape = one_shape = self._graph(_hop_graph, hop, card, winograd, int8)
         if int8 and has_winograd(hop.generator) and not sizes:
             # In int8, OpenVINO gets Winograd's sums right only where it knows the shape.
-            one_shape = self._graph(_hop_graph, hop, True, int8)
+            one_shape = self._graph(_hop_graph, hop, card, True, int8)
             sizes, threads = {size for size in usual_shapes(card) if size[1] % 8 == 0}, self.threads
-        fixed = {size: Runner(one_shape, self.precision, threads, size) for size in sizes}
-        return Compiled(self._runner(any_shape, self.precision), fixed)
+        precision = precision_for(card, self.precision)
+        fixed = {size: Runner(one_shape, precision, threads, size) for size in sizes}
+        return Compiled(self._runner(any_shape, precision), fixed)
 
     @torch.inference_mode(False)
     def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
@@ -115,9 +116,11 @@ def _light_shapes(hop: Hop, card: HopperCard) -> set[Size]:
     return {(w, h) for w, h in usual_shapes(card) if weights * w * h < LIGHT_WORK}
 
 
-def _hop_graph(hop: Hop, winograd: bool, int8: bool) -> Graph:
+def _hop_graph(hop: Hop, card: HopperCard, winograd: bool, int8: bool) -> Graph:
     fast = copy.deepcopy(hop)  # both directions share the hybrid discriminator
     fast.generator = rewritten(fast.generator, winograd)
     if int8:
         quantise(fast)
-    return convert(ServedHop(fast), [torch.zeros(1, 3, 2 * MIN_SIZE, 2 * MIN_SIZE)])
+    return convert(
+        ServedHop(fast, card.is_rgb8), [torch.zeros(1, hop.channels, 2 * MIN_SIZE, 2 * MIN_SIZE)]
+    )

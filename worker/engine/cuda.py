@@ -13,7 +13,7 @@ from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.tensors import best_precision
 from hopmix.models.weights import Model
-from hopmix.worker.engine.backend import Network, ServedHop, usual_shapes
+from hopmix.worker.engine.backend import Network, ServedHop, precision_for, usual_shapes
 from hopmix.worker.scheduler import Pending
 
 BATCH_PIXELS = 64 * 128 * 128
@@ -35,8 +35,13 @@ class CudaBackend:
     @torch.inference_mode(False)
     @torch.no_grad()
     def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
-        graphed = [min(usual_shapes(card))] if self.graphs else []
-        return Resident(ServedHop(hop).eval(), self.device, self.precision, graphed)
+        graphed = [min(usual_shapes(card))] if self.graphs and card.is_rgb8 else []
+        return Resident(
+            ServedHop(hop, card.is_rgb8).eval(),
+            self.device,
+            precision_for(card, self.precision),
+            graphed,
+        )
 
     @torch.inference_mode(False)
     def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:

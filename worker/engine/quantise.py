@@ -8,7 +8,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFilter
 from torch import Tensor, nn
 
-from hopmix.models.ganhopper.networks import Hop, ResNetGenerator
+from hopmix.models.ganhopper.generators import ResNetGenerator
+from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.tensors import from_bytes
 
 Conv = nn.Conv2d | nn.ConvTranspose2d

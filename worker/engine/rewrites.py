@@ -6,12 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hopmix.models.ganhopper.networks import (
-    MorphGenerator,
-    Residual,
-    ResNetGenerator,
-    UNetGenerator,
-)
+from hopmix.models.ganhopper.generators import ResNetGenerator, UNetGenerator
+from hopmix.models.ganhopper.layers import Residual
+from hopmix.models.ganhopper.paced import MorphGenerator, RestyleDecoder
 
 LEAST_CHANNELS = 128
 """With fewer, Winograd's additions cost more than the products that they save."""
@@ -29,11 +26,12 @@ def has_winograd(generator: nn.Module) -> bool:
 
 def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
     """`winograd` needs a height that is divisible by 8."""
-    if isinstance(generator, UNetGenerator | MorphGenerator):
-        act, last = (generator := copy.deepcopy(generator)).up[-1].children()
-        generator.up[-1] = nn.Sequential(act, _four_at_once(last))
+    if not isinstance(generator, ResNetGenerator):
+        for part in list((generator := copy.deepcopy(generator)).modules()):
+            if isinstance(part, UNetGenerator | MorphGenerator | RestyleDecoder):
+                act, last = part.up[-1].children()
+                part.up[-1] = nn.Sequential(act, _four_at_once(last))
         return generator
-    assert isinstance(generator, ResNetGenerator)
     *layers, last, tanh = generator
     if winograd and has_winograd(generator):
         blocks = [index for index, layer in enumerate(layers) if isinstance(layer, Residual)]

@@ -17,6 +17,7 @@ from hopmix.models.mixmatch.signals import feature_count, to_answer
 from hopmix.models.tensors import from_bytes
 from hopmix.worker.engine.backend import Backend, Network
 from hopmix.worker.engine.once import once
+from hopmix.worker.engine.tiled import TiledHop
 from hopmix.worker.protocol import Failure, Hops, PredictionTask, RawFrame, Search
 from hopmix.worker.scheduler import Chain, Pending, Results
 
@@ -29,6 +30,9 @@ class HopStep:
         self.network: Callable[[int], Network] = once(
             lambda target: backend.prepare_hop(Hop(model, target), model.card)
         )
+        self.tiled: Callable[[int], Network] = once(
+            lambda target: TiledHop(Hop(model, target), model.card, backend)
+        )
         self.search = None
         if model.finder and model.card.finder:
             self.search = SearchStep(model.finder, model.card.finder.threshold, backend)
@@ -36,9 +40,8 @@ class HopStep:
     def warm(self) -> None:
         for target in self.card.targets:
             self.network(target).warm()
-            self.network(target)(
-                self.backend.send(np.zeros((1, 3, MIN_SIZE, MIN_SIZE), np.float32))
-            )
+            shape = 1, self.card.channels(target)[0], MIN_SIZE, MIN_SIZE
+            self.network(target)(self.backend.send(np.zeros(shape, np.float32)))
         if self.search:
             self.search.warm()
 
@@ -47,11 +50,13 @@ class HopStep:
             return self.search(batch)
         tasks = [chain.task for chain in batch if isinstance(chain.task, Hops)]
         if new := [chain for chain in batch if not chain.hop]:
-            starts = from_bytes(self.backend.send(np.stack([*map(_mirrored_out, new)])))
+            sent = self.backend.send(np.stack([*map(_mirrored_out, new)]))
+            starts = from_bytes(sent) if self.card.is_rgb8 else sent.permute(0, 3, 1, 2)
             for index, chain in enumerate(new):
                 chain.state = starts[index : index + 1]
         before = torch.cat([chain.state for chain in batch]) if batch[1:] else batch[0].state
-        after, *outputs = self.network(tasks[0].target)(before)
+        network = self.tiled if tasks[0].tiled else self.network
+        after, *outputs = network(tasks[0].target)(before)
         fetched = self.backend.fetch(*outputs)
 
         def finish() -> Results:

@@ -1,4 +1,4 @@
-"""The model card, `model.json`: all that can be known of a model without loading it."""
+"""The model card, `model.json`: the metadata that can be read without loading the weights."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -27,7 +27,7 @@ MAX_SPREAD = 4
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Point = tuple[Share, Share]
-"""Across and down, as shares of a square's side."""
+"""An (x, y) position, as fractions of a square's side."""
 
 
 class Provenance(Schema):
@@ -44,7 +44,7 @@ class Provenance(Schema):
 class BaseCard(Schema):
     format_version: Literal[1] = 1
     digest: str = Field("", pattern="^([0-9a-f]{16})?$")
-    """Of the weights file, which is named after it. Saving fills it in."""
+    """The hash of the weights file, which is named after it. It is set when the model is saved."""
     description: str = ""
     training: Provenance = Provenance()
     quality: dict[str, Any] = Field(default_factory=dict)
@@ -68,11 +68,11 @@ class UNetSpec(Schema):
     """Channels at full size and at each of four halvings."""
     blocks: int = Field(ge=0, le=256)
     reach: float = Field(gt=0, le=1)
-    """The largest share of the way to black or white that one hop may move a pixel."""
+    """The largest fraction of the distance to black or white that one hop may move a pixel."""
 
 
 class MorphSpec(Schema):
-    """A generator that draws the finished picture at every hop, and moves part of the way to it."""
+    """A generator that predicts the final image at every hop and moves part of the way to it."""
 
     type: Literal["morph"] = "morph"
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
@@ -83,7 +83,7 @@ class MorphSpec(Schema):
 
 
 class RestyleSpec(Schema):
-    """Like `MorphSpec`, but a decoder on the frozen ResNet that the hybrid discriminator holds."""
+    """Like `MorphSpec`, but it decodes the features of the hybrid discriminator's frozen ResNet."""
 
     type: Literal["restyle"] = "restyle"
     widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
@@ -132,12 +132,12 @@ class FinderSpec(Schema):
     widths: ResNetWidths
     landmarks: Landmarks
     threshold: float = Field(gt=0, lt=1)
-    """The least score that counts as a subject."""
+    """The minimum score for a detection to count as a subject."""
     training: Provenance = Provenance()
 
 
 class FinderCard(BaseCard):
-    """A finder on its own, as its training run leaves it. It is served as part of a model."""
+    """A standalone finder, as its training run saves it. It is served as part of a model."""
 
     kind: Literal["finder"] = "finder"
     finder: FinderSpec
@@ -154,11 +154,11 @@ class HopperCard(BaseCard):
     reversible: bool = True
     """False for a model that only moves toward its second domain."""
     native: bool = False
-    """Whether it learnt from crops at their own scale, so that images are not to be resized."""
+    """Whether it was trained on crops at native resolution, so inputs must not be resized."""
     int8: bool = False
-    """Whether its frames keep 40 dB in int8, which a CPU then uses by default."""
+    """Whether its frames keep a PSNR of 40 dB in int8. If so, int8 is the default on a CPU."""
     windows: tuple[Window | None, Window | None] = (None, None)
-    """For each domain, the values of a deep image that stand for black and white."""
+    """For each domain, the values of a high-bit-depth image that map to black and white."""
     formats: tuple[PixelFormat, PixelFormat] = (RGB8, RGB8)
     """Each domain's channels and number type."""
     classes: ImageNetClasses | None = None
@@ -169,7 +169,7 @@ class HopperCard(BaseCard):
         return self.formats == (RGB8, RGB8)
 
     def channels(self, target: int) -> tuple[int, int]:
-        """Those of a hop's input and of its frame."""
+        """The input and output channel counts of a hop toward `target`."""
         return self.formats[1 - target].channels, self.formats[target].channels
 
     @property
@@ -179,12 +179,12 @@ class HopperCard(BaseCard):
 
     @property
     def minimal_padding(self) -> bool:
-        """Whether images are padded as little as can be, to give what its original code would."""
+        """Whether images get minimal padding, to match the original CycleGAN's output."""
         return self.generator.type == "resnet" and self.generator.cyclegan
 
     @property
     def draws_destinations(self) -> bool:
-        """Whether each hop draws the finished picture, and moves a share of the way to it."""
+        """Whether each hop predicts the final image and moves a fraction of the way to it."""
         return self.generator.type in ("morph", "restyle")
 
     @model_validator(mode="after")
@@ -206,20 +206,20 @@ class HopperCard(BaseCard):
 
 
 class CoderSpec(Schema):
-    """The shape that all of a mix and match model's encoders and decoders share."""
+    """The architecture that all of a mix and match model's encoders and decoders share."""
 
     widths: tuple[PositiveInt, ...] = Field(min_length=1)
     """Channels before each pooling."""
     depths: tuple[PositiveInt, ...]
     """Convolutions before each pooling."""
     context: tuple[PositiveInt, PositiveInt] | None = None
-    """Channels of the latent and of a coarser detour that widens its view, if there is one."""
+    """Channels of the latent and of an optional half-size branch that adds wider context."""
     halved: bool = False
-    """Whether the first convolution has a stride of 2, and answers have half the input's size."""
+    """Whether the first convolution has a stride of 2, so outputs are half the input's size."""
     indices: Literal["exact", "gated", "none"] = "exact"
     """How decoders use the source encoder's pooling indices."""
     geometry: bool = False
-    """Whether encoders see each pixel's direction and, of depth, normals and heights."""
+    """Whether encoders also get each pixel's ray direction and, for depth, normals and heights."""
 
     @property
     def latent_stride(self) -> int:
@@ -237,7 +237,7 @@ class CoderSpec(Schema):
 
 
 Tangents = tuple[float, float]
-"""Of half the horizontal and half the vertical field of view."""
+"""The tangents of half the horizontal and half the vertical field of view."""
 
 
 class MixMatchCard(BaseCard):
@@ -247,19 +247,19 @@ class MixMatchCard(BaseCard):
     """The modality that was paired with each of the others, and that can be fused with them."""
     size: tuple[PositiveInt, PositiveInt]
     aspect: PositiveFloat
-    """Width over height of the training images, before they were brought to `size`."""
+    """The aspect ratio (width / height) of the training images before resizing to `size`."""
     fov: float = Field(ge=MIN_FOV, le=MAX_FOV)
     alpha: float = Field(ge=0, le=1)
     coder: CoderSpec
     snap: bool = False
-    """Whether answers are smoothed along the input's surfaces."""
+    """Whether outputs are smoothed by a bilateral filter that the input guides."""
 
     def tangents(self, size: tuple[int, int], fov: float | None = None) -> Tangents:
         across = math.tan(math.radians(fov or self.fov) / 2)
         return across, across * size[1] / size[0]
 
     def working_size(self, tangents: Tangents) -> tuple[int, int]:
-        """The size at which a view has as many pixels to a degree as the training images had."""
+        """The size at which an image has as many pixels per degree as the training images."""
         across = self.tangents((1, 1))[0]
         stride = self.coder.stride
         width, height = (
@@ -272,7 +272,7 @@ class MixMatchCard(BaseCard):
 
 
 Card = Annotated[HopperCard | MixMatchCard, Field(discriminator="kind")]
-"""Of a model that can be served."""
+"""The card of any model that can be served."""
 CARD: TypeAdapter[Card] = TypeAdapter(Card)
 AnyCard = Annotated[HopperCard | MixMatchCard | FinderCard, Field(discriminator="kind")]
 ANY_CARD: TypeAdapter[AnyCard] = TypeAdapter(AnyCard)

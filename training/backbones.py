@@ -39,7 +39,7 @@ def load_pretrained(auto_class: str, name: str, kind: str | None = None) -> Any:
 
 @cache
 def normalisation(name: str) -> tuple[Sequence[float], Sequence[float]]:
-    """The mean and deviation of a loaded model's inputs, which are ImageNet's unless it says."""
+    """A pretrained model's input mean and standard deviation, or ImageNet's if it gives none."""
     from transformers import ImageProcessingMixin
 
     settings: dict[str, Any] = {}
@@ -55,7 +55,7 @@ def imagenet_input(images: Tensor) -> Tensor:
 
 
 def start_from_vgg16(encoder: nn.Module, path: Path) -> None:
-    """Copy the kernels of a torchvision VGG-16 state dict. Batch norm makes its biases moot."""
+    """Copy the kernels of a torchvision VGG-16 state dict. Batch norm replaces its biases."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         kernels = [tensor for tensor in state.values() if tensor.ndim == 4]

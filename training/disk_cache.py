@@ -14,7 +14,7 @@ from hopmix.models.files.resize import Map
 
 
 class DiskCache:
-    """A file with no name in `folder`, which goes when the process does, however it ends."""
+    """Stores arrays in an unlinked file in `folder`, which is freed however the process ends."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.descriptor, name = tempfile.mkstemp(dir=folder)
@@ -39,7 +39,7 @@ class CachedArray:
     dtype: np.dtype[Any]
 
     def read(self, top: int = 0, rows: int | None = None) -> Map:
-        """All of the array, or so many rows from `top`."""
+        """Read the whole array, or `rows` rows starting at `top`."""
         values = np.empty((self.shape[0] if rows is None else rows, *self.shape[1:]), self.dtype)
         os.preadv(self.disk_cache.descriptor, [values.data], self.offset + top * values[0].nbytes)
         return values

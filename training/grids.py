@@ -1,4 +1,4 @@
-"""Pictures of results, laid out for the eye."""
+"""Image grids of results, for visual inspection."""
 
 from collections.abc import Sequence
 

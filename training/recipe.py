@@ -1,4 +1,4 @@
-"""Recipes: a named preset, changed by a TOML file and then by single settings."""
+"""Loads a training recipe: a named preset, overridden by a TOML file and by single settings."""
 
 import copy
 import tomllib
@@ -15,7 +15,7 @@ RECIPES = Path(__file__).parent / "recipes"
 
 RecipeT = TypeVar("RecipeT", bound=Schema)
 Base = str | dict[str, Any]
-"""A preset in recipes/, or a stored run's own recipe, which has had its defaults already."""
+"""The name of a preset in recipes/, or a saved run's recipe, whose defaults are already applied."""
 
 
 def load_recipe(
@@ -26,9 +26,9 @@ def load_recipe(
     options: dict[str, Any] | None = None,
     defaults: dict[str, Any] | None = None,
 ) -> RecipeT:
-    """In rising precedence: the `base`, `defaults`, a `file`, `settings` and `options`.
+    """Merge, in rising precedence: `base`, `defaults`, `file`, `settings` and `options`.
 
-    Each setting is a line of TOML, as `weights.cycle=5`.
+    Each setting is a line of TOML, such as `weights.cycle=5`.
     """
     if isinstance(base, str):
         values = _read(RECIPES / f"{base}.toml")
@@ -67,5 +67,5 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
 
 
 def _same_type(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """A table of another `type` has other keys, so it replaces the old one whole."""
+    """Whether two tables can merge. One of another `type` has other keys, so replaces the old."""
     return not isinstance(new.get("type"), str) or new["type"] == old.get("type")

@@ -1,4 +1,4 @@
-"""What an evaluation found."""
+"""An evaluation's scores and sample grid, as Markdown, JSON and PNG."""
 
 import json
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ Row = dict[str, float | Figure]
 @dataclass(frozen=True)
 class Report:
     scores: Mapping[str, Mapping[str, float | Figure]]
-    """By row, then by column."""
+    """The scores, keyed by row and then by column."""
     grid: Image.Image
 
     def rounded(self) -> dict[str, dict[str, object]]:
-        """For JSON, where a figure is its value and the two ends of its interval."""
+        """The scores rounded for JSON. A `Figure` becomes its value and its interval's bounds."""
         return {
             name: {
                 column: [round(v, 3) for v in cell] if isinstance(cell, Figure) else round(cell, 3)
@@ -30,7 +30,7 @@ class Report:
         }
 
     def markdown(self) -> str:
-        """A table for each run of rows that have the same columns."""
+        """One Markdown table for each group of consecutive rows with the same columns."""
         lines = []
         for columns, rows in groupby(self.scores.items(), lambda row: tuple(row[1])):
             table = [["", *columns], ["---"] * (1 + len(columns))]

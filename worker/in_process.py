@@ -1,4 +1,4 @@
-"""The scheduler and the engine in a thread of the caller's own process, with no RQ or Redis."""
+"""Runs the scheduler and the engine in a thread of the caller's process, without RQ or Redis."""
 
 import atexit
 import threading
@@ -10,7 +10,7 @@ from hopmix.worker.protocol import Failure, RawFrame
 from hopmix.worker.scheduler import Chain, Finish, Scheduler
 
 Deliver = Callable[[RawFrame | Failure], bool]
-"""Takes each result, in the worker's thread, and says whether its chain is still wanted."""
+"""Called with each result in the worker's thread. Returns whether its chain is still wanted."""
 
 
 class InProcessWorker:
@@ -52,7 +52,7 @@ class InProcessWorker:
         def finish() -> None:
             try:
                 results = pending()
-            except Exception as error:  # nobody would hear it in this thread
+            except Exception as error:  # raised in this thread, it would reach no caller
                 results = [Failure(503, f"the device has failed ({error}): start again")]
                 results *= len(batch)
             for chain, result in zip(batch, results, strict=True):

@@ -1,6 +1,6 @@
-"""What is counted and timed. Each process adds its tally to totals that all of them share.
+"""Counters and histograms. Each process adds its own counts to totals that all of them share.
 
-A label is a route, an outcome or a served model's name, and never a caller's text.
+A label is a route, an outcome or a served model's name, and never text from a client.
 """
 
 import math
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 SEPARATOR = "/"
-"""Between a meter's name and its labels. A model is named after a folder, so it cannot hold one."""
+"""Separates a metric's name and labels. Model names are folder names, so never contain it."""
 SECONDS = (
     0.0005, 0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1,
     2, 4, 8, 15, 30, 60, 120, 300, math.inf,
@@ -41,7 +41,7 @@ HISTOGRAMS = FIRST_FRAME, FRAME_GAP, TOTAL, DECODE, ENCODE, QUEUE_WAIT, HOP, BAT
 
 
 class Tally:
-    """Amounts that have yet to be added to the totals."""
+    """This process's counts that have not yet been added to the shared totals."""
 
     def __init__(self) -> None:
         self._amounts: dict[str, float] = Counter()  # type: ignore[assignment]
@@ -58,7 +58,7 @@ class Tally:
 
     @contextmanager
     def taken(self) -> Iterator[Mapping[str, float]]:
-        """The amounts so far, which are kept for the next time if the block fails."""
+        """Yield the counts and reset them. If the block raises, they are put back for next time."""
         with self._lock:
             amounts = dict(self._amounts)
             self._amounts.clear()
@@ -71,7 +71,7 @@ class Tally:
 
 
 class Stopwatch:
-    """The times of one answer's frames."""
+    """Records one response's time to first frame, gaps between frames and total time."""
 
     def __init__(self, tally: Tally, began: float, route: str, model: str) -> None:
         self.tally, self.began, self.labels = tally, began, (route, model)

@@ -9,11 +9,11 @@ from hopmix.models.files.raster import Size
 from hopmix.worker.protocol import Failure, Inputs, RawFrame, Task, pixels
 
 MAX_CHAINS = 256
-"""As many as a queue holds by default, so that a short chain waits for no long one to end."""
+"""Matches the default queue limit, so that a short chain never waits for a long one to end."""
 MAX_PIXELS = 16_000_000
 """The most pixels in all admitted chains, whose fp32 state stays on the device."""
 MAX_JUMPS = 4
-"""Steps in a row that newcomers may take ahead of the others, who would otherwise starve."""
+"""The most passes in a row that new chains may take ahead of older ones, which could starve."""
 
 
 @dataclass(eq=False)
@@ -22,11 +22,11 @@ class Chain:
     task: Task
     inputs: Inputs
     step: "Step"
-    """Its model, which it holds on to: a chain ends on the weights that it began with."""
+    """The chain's model, held so that the chain finishes on the weights that it began with."""
     alone: bool = False
-    """Whether it shares no pass. A retried job may be what killed its last worker."""
+    """Whether it must run unbatched, because a retried job may have crashed its last worker."""
     hop: int = 0
-    """Hops taken."""
+    """The number of hops taken so far."""
     state: Any = None
     """The last frame before rounding, which the engine keeps on its device."""
     readings: list[float] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Step(Protocol):
 
     @property
     def concurrency(self) -> Callable[[Size], int]:
-        """For each shape, how many passes may be under way if one of them is of that shape."""
+        """Maps an input shape to the most passes that may run at once if one has that shape."""
 
     def __call__(self, batch: Sequence[Chain]) -> Pending: ...
 
@@ -99,7 +99,7 @@ class Scheduler:
             del self._under_way[0]
 
     def next_batch(self) -> list[Chain]:
-        """A chain that is not on the device, if there is one, and others of its group that fit."""
+        """Pick the next idle chain, if any, and batch it with others of its group that fit."""
         busy = {chain for batch, _ in self._under_way for chain in batch}
         if not (longest_waiting := next((c for c in self.chains if c not in busy), None)):
             return []

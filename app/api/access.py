@@ -1,4 +1,4 @@
-"""Who may use the server: those with its key or, if it has none, no web page but its own."""
+"""Access control: require the API key or, if none is set, refuse cross-origin web pages."""
 
 import hmac
 import re
@@ -67,7 +67,7 @@ class _Guard:
             )
         if {origin, "*"} & {*self.settings.cors_origins}:
             return None
-        if site := headers.get("sec-fetch-site"):  # a browser's word, which holds behind a proxy
+        if site := headers.get("sec-fetch-site"):  # set by browsers; valid behind a proxy
             followed_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
             allowed = site in ("same-origin", "none") or followed_link
         else:
@@ -76,7 +76,7 @@ class _Guard:
         return None if allowed else Failure(403, detail)
 
     def _is_own_name(self, name: str) -> bool:
-        """A stranger can point a public name at this machine, and so make their page its own."""
+        """Whether a Host name is safe from DNS rebinding: an IP address, or local, or listed."""
         try:
             ip_address(name.strip("[]"))
         except ValueError:

@@ -1,4 +1,4 @@
-"""Every error's HTTP status, and its body as application/problem+json."""
+"""Maps each error to an HTTP status and an application/problem+json body."""
 
 import logging
 from http import HTTPStatus
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
 HUNG_UP = 499
-"""For the log alone, since nobody is left to read it."""
+"""The status for a client that disconnected. It is only logged, since nobody receives it."""
 
 
 class Problem(BaseModel):
@@ -35,7 +35,7 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     }
     for status in ("4XX", "5XX")
 }
-"""For OpenAPI."""
+"""The error responses, as the OpenAPI schema lists them."""
 
 
 def problem(error: Exception) -> Problem:

@@ -1,4 +1,4 @@
-"""The whole deployment's figures, as Prometheus reads them. Any API process gives the same."""
+"""Prometheus metrics for the whole deployment. Every API process reports the same totals."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from hopmix.worker.metrics import HISTOGRAMS, SEPARATOR, Histogram
 from hopmix.worker.queue.api_store import Figures
 
 Totals = dict[tuple[str, ...], float]
-"""By their labels."""
+"""One metric's totals, keyed by label values."""
 RARE_REQUESTS, RARE_JOBS = ("busy", "error", "timeout", "unavailable"), ("failed", "timeout")
 
 
@@ -31,7 +31,7 @@ class Exposition:
         if not (figures := self.figures):
             return
         totals: dict[str, Totals] = defaultdict(dict)
-        # From 0, or `rate` would miss the first of a rare outcome.
+        # Start rare outcomes at 0, or Prometheus's `rate` would miss their first occurrence.
         for model, card in self.cards.items():
             match card:
                 case HopperCard():

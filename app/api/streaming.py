@@ -1,4 +1,4 @@
-"""Encoded files on their way to a caller, in bounded memory however slowly it reads."""
+"""Sends encoded files in bounded memory, however slowly the client reads."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ CHUNK = 3 << 18
 
 
 def spooled(body: bytes) -> IO[bytes]:
-    """A large body waits on disk."""
+    """Wrap `body` as a file: in memory if it is small, and otherwise on disk."""
     if len(body) <= CHUNK:
         return io.BytesIO(body)
     file = TemporaryFile()  # noqa: SIM115 `chunks` closes it
@@ -30,7 +30,7 @@ def chunks(body: IO[bytes]) -> Iterator[bytes]:
 
 
 def in_base64(head: bytes, body: IO[bytes], tail: bytes) -> Iterator[bytes]:
-    """The body in base64 between the two, in one piece if it is small."""
+    """Yield `head`, the body in base64 and `tail`, as one chunk if the body is small."""
     pieces = map(pybase64.b64encode, chunks(body))
     held = head + next(pieces)
     for piece in pieces:

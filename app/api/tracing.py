@@ -1,4 +1,4 @@
-"""Each request's id, its line in the log and its count."""
+"""Middleware that gives each request an id, logs it and counts it."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ OUTCOMES = {
     504: "timeout",
 }
 UNREAD_SECONDS = 60
-"""A caller that reads nothing for this long has gone."""
+"""A client that reads nothing for this long is treated as disconnected."""
 ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY")]
 
 
@@ -37,10 +37,10 @@ class Trace:
     route: str
     tally: Tally
     model: str = ""
-    """Only ever the name of a model that is served."""
+    """Empty or the name of a served model, never arbitrary text from the client."""
     job: str = ""
     status: int = HUNG_UP
-    """A stream that ends in an error has that error's."""
+    """The response's status or, if a stream ends in an error, that error's status."""
 
     def observe(self, meter: Histogram, value: float) -> None:
         self.tally.observe(meter, value, self.route, self.model)
@@ -96,4 +96,4 @@ class Tracing:
 
 
 class _Unread(BaseException):
-    """Not an Exception, so that it passes the handlers that would try to answer."""
+    """The client stopped reading. Not an Exception, so no error handler tries to respond."""

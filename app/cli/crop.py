@@ -1,4 +1,4 @@
-"""`hopmix crop`: every subject that a model finds in some photos, framed for training."""
+"""`hopmix crop`: find the subjects in photos and save an aligned training crop of each."""
 
 import argparse
 import asyncio
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _load(path: Path) -> tuple[FinderSpec, Finder, int]:
-    """A model's finder or, before there is a model, the one that was trained in its folder."""
+    """Load a model's finder or, if the folder has no model yet, the finder trained there."""
     run = path / folders.FINDER_RUN
     if not (path / folders.CARD_FILE).exists() and run.is_dir():
         return *weights.load_finder(run), DEFAULT_SIZE

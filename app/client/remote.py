@@ -1,4 +1,4 @@
-"""The client's calls over HTTP, which wait out a busy server and resume a cut stream."""
+"""The client's HTTP transport. It retries when the server is busy and resumes broken streams."""
 
 import asyncio
 import base64
@@ -25,9 +25,12 @@ from hopmix.worker.protocol import CardT, pick_card
 TRANSIENT = 408, 410, 429, 502, 503
 FACTS = "fov", "units_per_meter", "median_depth", "alpha"
 QUIET_SECONDS = 60
-"""A stream speaks at least every 15 seconds, so one that is silent for this long has been cut."""
+"""The server writes to a stream at least every 15 seconds, so this much silence means it broke."""
 JOB_SECONDS = 900
-"""An answer in one piece is silent until its job ends. Three times a server's usual deadline."""
+"""Timeout for a non-streaming response, which is silent until its job ends.
+
+It is three times the server's default deadline.
+"""
 
 
 class _TransientError(HopmixError):
@@ -37,7 +40,7 @@ class _TransientError(HopmixError):
 
 
 class _Patience:
-    """Waits after each error, until they have gone on for too long with no progress."""
+    """Backs off between retries, and gives up after `seconds` without progress."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -47,7 +50,7 @@ class _Patience:
         self.since = self.since or time.monotonic()
         if (waited := time.monotonic() - self.since) + error.wait > self.seconds:
             raise HopmixError(error.detail, error.status) from error.__cause__
-        # Spread out, so that callers who were refused together do not come back together.
+        # Add jitter, so that clients that were refused together do not retry together.
         await asyncio.sleep(max(error.wait, min(waited / 4, 5)) * random.uniform(1, 1.5))
 
 
@@ -64,12 +67,12 @@ class Remote:
             headers={b"Authorization": f"Bearer {key.strip()}".encode()} if key else None,
             timeout=httpx2.Timeout(QUIET_SECONDS, connect=5),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64),
-            trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # which need no proxy
+            trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy for loopback
         )
         self.patience, self.reached = patience, False
         self.cards: dict[str, Card] = {}
         self.jobs: dict[str, str] = {}
-        """Those that the server may still hold, by their Idempotency-Key."""
+        """The ids of jobs that the server may still hold, keyed by Idempotency-Key."""
         self.deletions: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -100,7 +103,7 @@ class Remote:
                 try:
                     async with aclosing(self._events(key, hop, asked)) as events:
                         async for event in events:
-                            if event["event"] == "start":  # again, if the server lost the job
+                            if event["event"] == "start":  # sent again if the server lost the job
                                 if hop and event["digest"] != digest:
                                     raise HopmixError(
                                         "the model changed meanwhile: call again", 503
@@ -123,7 +126,10 @@ class Remote:
             self._delete(key)
 
     async def _events(self, key: str, after: int, asked: Any) -> AsyncGenerator[dict[str, Any]]:
-        """One try at a stream. httpx2's own reader of lines refuses those of a large frame."""
+        """Yield the events of one attempt at a stream.
+
+        Lines are split here because httpx2's line reader rejects those as long as a large frame.
+        """
         headers = {"Idempotency-Key": key} | ({"Last-Event-ID": str(after)} if after else {})
         parts: list[bytes] = []
         event = {}
@@ -209,7 +215,7 @@ def _error(status: int, detail: str) -> HopmixError:
 
 def _refusal(response: httpx2.Response) -> HopmixError:
     detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
-    with suppress(ValueError, LookupError, TypeError):  # a proxy's own page
+    with suppress(ValueError, LookupError, TypeError):  # the body may be a proxy's error page
         detail = str(response.json()["detail"])
     error = _error(response.status_code, detail)
     if (

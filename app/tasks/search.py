@@ -1,4 +1,4 @@
-"""The search for a photo's subjects, which comes before a chain with `crop=auto`."""
+"""Subject detection, which runs before the translation when `crop=auto`."""
 
 from dataclasses import dataclass
 from typing import IO, Literal
@@ -16,13 +16,13 @@ from hopmix.worker.protocol import Inputs, RawFrame, Search
 
 
 class Found(Schema):
-    """A subject as callers see it."""
+    """A detected subject, as the API reports it."""
 
     box: Box
     """Left, top, width and height, in pixels of the upright upload."""
     score: float
     corners: tuple[tuple[float, float], ...]
-    """Of the square that is turned upright, clockwise from its top left. It may overhang."""
+    """The corners of the rotated crop, clockwise from its top left. They may lie off the image."""
 
 
 class Choice(Schema):
@@ -31,7 +31,7 @@ class Choice(Schema):
     subjects: tuple[Found, ...]
     square: Square
     bounds: Box
-    """The part of the photo that the square needs."""
+    """The bounding box of the square, clipped to the photo."""
 
 
 class SearchOutputSpec(Schema):
@@ -54,7 +54,7 @@ class PreparedSearch:
     photo: Photo
     landmarks: Landmarks
     number: int
-    """Of the subject that is wanted, from 1."""
+    """Which subject to translate, counting from 1."""
 
     @property
     def inputs(self) -> Inputs:

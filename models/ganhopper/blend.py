@@ -1,4 +1,4 @@
-"""Putting a translated subject back into its photo, with no seam and with the photo's own grain."""
+"""Blends a translated subject back into its photo, without a seam and keeping the grain."""
 
 from functools import partial
 
@@ -11,20 +11,23 @@ from hopmix.models.ganhopper.framing import Square
 from hopmix.models.ganhopper.full_size import enlarge_into
 
 UNSEEN, PLAIN = 3, 9
-"""Levels of change: one that is left out, so that the photo stays sharp there, and one in full."""
+"""Thresholds in 8-bit levels: a change below UNSEEN is dropped, so the photo stays sharp.
+
+A change above PLAIN is applied in full.
+"""
 FEATHER = 0.07
-"""The share of the square's side over which a change fades out toward its rounded edge."""
+"""The fraction of the square's side over which a change fades out toward its rounded edge."""
 SAMPLE = 512
 """The side of the patch on which a photo's grain is measured."""
 
 
 def blend_in(photo: Image.Image, square: Square, before: Image.Image, after: Image.Image) -> None:
-    """Change `photo` in place, as its `square` was changed from `before` to `after`."""
+    """Apply the change from `before` to `after` to the `square` of `photo`, in place."""
     bounds = x, y, width, height = square.bounds(photo.size)
     size = square.fit(before.width, (width, height))
     part = photo.resize(size, Image.Resampling.BICUBIC, (x, y, x + width, y + height))
     pictures = [_as_soft(after, before), _changed(before, after)]
-    if (side := max(1, round(abs(square.top)))) < before.width:  # or turning would skip pixels
+    if (side := max(1, round(abs(square.top)))) < before.width:  # or the warp would alias
         pictures = [each.resize((side, side), Image.Resampling.LANCZOS) for each in pictures]
     turned, mask = (square.turn_back(each, bounds, size) for each in pictures)
     grain = partial(_grain_mask, _grain(photo, bounds, part)) if size != (width, height) else None
@@ -52,7 +55,7 @@ def _as_soft(after: Image.Image, before: Image.Image) -> Image.Image:
 
 
 def _sharpness(image: Image.Image) -> float:
-    """The finest contrast in its middle over that four pixels apart, whatever its exposure."""
+    """The ratio of 1-pixel to 4-pixel contrast in the centre, which exposure does not affect."""
     grey = np.asarray(image.convert("L"), np.float32)
     middle = grey[(rim := len(grey) // 4) : -rim, rim:-rim]
     fine, coarse = (
@@ -62,7 +65,7 @@ def _sharpness(image: Image.Image) -> float:
 
 
 def _grain(photo: Image.Image, bounds: Box, part: Image.Image) -> float:
-    """The usual `_strength` of the detail that is too fine for `part` to hold."""
+    """Estimate the photo's grain: the median `_strength` of the detail that `part` lacks."""
     x, y, width, height = bounds
     size = min(SAMPLE, width), min(SAMPLE, height)
     left, top = (width - size[0]) // 2, (height - size[1]) // 2
@@ -75,12 +78,12 @@ def _grain(photo: Image.Image, bounds: Box, part: Image.Image) -> float:
 
 
 def _grain_mask(usual: float, detail: NDArray[np.int16]) -> Image.Image:
-    """Where detail is no stronger than usual it is grain, and stays. Where it is, it is an edge."""
+    """A mask that keeps grain (detail of about the `usual` strength) and drops stronger edges."""
     shares = np.exp(-((np.arange(256) / (1.5 * usual + 8)) ** 4))
     return _strength(detail).point((255 * shares).round().astype(int).tolist())
 
 
 def _strength(detail: NDArray[np.int16]) -> Image.Image:
-    """The local mean size of the detail's green channel, in eighths of a level."""
+    """The local mean magnitude of the detail's green channel, in eighths of an 8-bit level."""
     sizes = (8 * abs(detail[..., 1])).clip(max=255).astype(np.uint8)
     return Image.fromarray(sizes).filter(ImageFilter.BoxBlur(3))

@@ -1,4 +1,4 @@
-"""The network that finds a model's subjects in a whole photo, each by two points such as eyes."""
+"""A detector that locates each subject in a photo by two keypoints, such as the eyes."""
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from hopmix.models.tensors import from_bytes
 
 
 class Finder(ResNetTrunk):
-    """Describes each 16×16 cell of an image, in the channels that `subjects.decode` reads.
+    """Predicts, for each 16×16 cell of an image, the channels that `subjects.decode` reads.
 
-    It knows subjects of a narrow range of sizes, so it looks at an image at each of `SCALES`.
+    It detects only a narrow range of sizes, so it runs on the image at each of `SCALES`.
     """
 
     def __init__(self, widths: tuple[int, int, int, int]) -> None:
@@ -39,7 +39,7 @@ class Finder(ResNetTrunk):
 
 @torch.no_grad()
 def find(finder: Finder, photo: Image.Image, threshold: float) -> list[Subject]:
-    """The subjects in an RGB photo that has its `subjects.search_size`."""
+    """Detect the subjects in an RGB photo that is already resized to `subjects.search_size`."""
     images = from_bytes(torch.from_numpy(np.array(photo))[None])
     outputs = finder(images.to(next(finder.parameters()).device))
     return decode([each[0].cpu().numpy() for each in outputs], photo.size, threshold)

@@ -1,4 +1,4 @@
-"""The square around a subject, turned upright: where it lies in its photo, and its pixels."""
+"""The rotated square crop around a subject: its position in the photo, and its pixels."""
 
 import math
 from collections.abc import Callable
@@ -17,11 +17,14 @@ from hopmix.models.schema import Schema
 
 
 class Square(Schema):
-    """Points are complex, as in `subjects`. Its own point (u, v) is corner + (u + iv) × top."""
+    """A rotated square in a photo. Points are complex numbers, as in `subjects`.
+
+    The point at fractions (u, v) of its sides is corner + (u + iv) × top.
+    """
 
     corner: complex
     top: complex
-    """From the top left corner to the top right one."""
+    """The vector from the top left corner to the top right one."""
 
     @classmethod
     def around(cls, subject: Subject, landmarks: Landmarks) -> Self:
@@ -34,21 +37,21 @@ class Square(Schema):
         return [self.corner + self.top * each for each in (0, 1, 1 + 1j, 1j)]
 
     def bounds(self, size: Size) -> Box:
-        """The least box that holds what the square covers of a photo of this size."""
+        """The square's bounding box, clipped to a photo of this size."""
         return _box(self.corners, size)
 
     def box(self, size: Size) -> Box:
-        """The same, were the square not turned."""
+        """Like `bounds`, but for the square with its rotation removed."""
         centre, half = self.corner + self.top * (1 + 1j) / 2, abs(self.top) * (1 + 1j) / 2
         return _box([centre - half, centre + half], size)
 
     def fit(self, side: int, part: Size) -> Size:
-        """The size at which to read `bounds`, so that `cut` has no shrinking left to do."""
+        """The size at which to read `bounds`, so that `cut` does not have to downscale."""
         scale = min(1, side / abs(self.top))
         return max(1, round(part[0] * scale)), max(1, round(part[1] * scale))
 
     def cut(self, part: Image.Image, bounds: Box, side: int) -> Image.Image:
-        """The square's pixels, from a picture of `bounds`. The photo is mirrored at its edges."""
+        """Cut the square from `part`, an image of `bounds`, padding by reflection at its edges."""
         to_part = self._to_part(side, bounds, part.size)
         corners = to_part @ [[0, side, 0, side], [0, 0, side, side], [1, 1, 1, 1]]
         beyond = max(0, -corners[:2].min(), (corners[:2].T - part.size).max())
@@ -70,7 +73,7 @@ class Square(Schema):
 
 
 def read_square(read: Callable[..., Photo], square: Square, bounds: Box, side: int) -> Photo:
-    """The square as a picture of its own. `read` is `read_photo` on the file."""
+    """Read the square as an upright image. `read` is `read_photo` bound to the file."""
     part = read(fit=partial(square.fit, side), crop=bounds)
     alpha = square.cut(part.alpha, bounds, side) if part.alpha else None
     return Photo(square.cut(part.image, bounds, side), alpha, part.original)

@@ -1,4 +1,4 @@
-"""Generators that take one small step. Images are N×C×H×W in [-1, 1], and 16 divides H and W."""
+"""Generators for one hop. Images are N×C×H×W in [-1, 1], with H and W multiples of 16."""
 
 from itertools import pairwise
 
@@ -20,7 +20,10 @@ from hopmix.models.ganhopper.layers import (
 
 
 class ResNetGenerator(nn.Sequential):
-    """c7s1-w, d2w, d4w, R4w × blocks, u2w, uw, c7s1-3, tanh."""
+    """The paper's generator.
+
+    In CycleGAN's notation: c7s1-w, d2w, d4w, R4w × blocks, u2w, uw, c7s1-3, tanh.
+    """
 
     def __init__(self, spec: ResNetSpec, channels: tuple[int, int] = (3, 3)) -> None:
         def reflected(a: int, b: int, kernel: int, bias: bool = False) -> nn.Conv2d:
@@ -69,7 +72,7 @@ class UNetGenerator(nn.Module):
             ]
         )
         self.narrow = nn.ModuleList(conv(a, b, 1) for a, b in pairwise([w4, w3, w2, w1, w0]))
-        # Bilinear, because transposed convolutions and pixel shuffles leave a grid.
+        # Bilinear, because transposed convolutions and pixel shuffles leave checkerboard artefacts.
         self.doubling = nn.ModuleList(nn.Upsample(None, 2, "bilinear") for _ in self.narrow)
         self.up = nn.ModuleList(
             [
@@ -93,7 +96,7 @@ class UNetGenerator(nn.Module):
         x = levels[-1]
         for index, skip in enumerate(levels[-2::-1]):
             x = self.up[index](self.doubling[index](self.narrow[index](x)) + skip)
-        push = F.softsign(x.float())  # tanh, once saturated, leaves no gradient to recover by
+        push = F.softsign(x.float())  # tanh's gradient would vanish once it saturates
         return image + self.reach * (push - push.abs() * image)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""A finder's output as subjects: each is two points in a photo. This needs no torch.
+"""Decodes a finder's output into subjects, each two keypoints in a photo, without torch.
 
-A point is the complex number x + iy, in pixels from the photo's top left corner, so that turning
+A point is the complex number x + iy, in pixels from the photo's top left corner, so that rotation
 and scaling are one multiplication.
 """
 
@@ -16,15 +16,15 @@ from hopmix.models.files.raster import Size
 STRIDE = 16
 """The side in pixels of a cell of the finder's output."""
 CHANNELS = 6
-"""A cell's score as a logit; the way from the cell to the points' middle, in cells (2); the log of
-their distance in cells; and the direction from the first to the second (2)."""
+"""Each cell predicts a score logit, the offset to the keypoints' midpoint in cells (2), the log of
+their distance in cells, and the direction from the first to the second (2)."""
 SCALES = 1, 3, 6
-"""The finder sees an image shrunk by each of these."""
+"""The finder runs on the image downscaled by each of these factors."""
 SEARCH_PIXELS, SEARCH_SIDE = 448 * 336, 768
 """The area and the longest side at which a photo is searched."""
 MAX_SUBJECTS = 16
 CANDIDATE = 0.15
-"""The least score of a cell that helps to place a subject."""
+"""The minimum score for a cell to contribute to a subject's position."""
 
 
 class Subject(NamedTuple):
@@ -42,14 +42,14 @@ class Subject(NamedTuple):
 
     @property
     def prominence(self) -> float:
-        """Size counts, but certainty counts more: a person's face can pass as a doubtful pet's."""
+        """A rank that favours confidence over size: a human face can score weakly as a pet's."""
         return self.distance * math.log(1 - min(self.score, 0.999)) ** 2
 
     def moved(self, move: Callable[[complex], complex]) -> "Subject":
         return Subject(move(self.first), move(self.second), self.score)
 
     def resized(self, old: Size, new: Size) -> "Subject":
-        """In a copy of the photo that has another size."""
+        """The same subject after the photo is resized from `old` to `new`."""
         across, down = new[0] / old[0], new[1] / old[1]
         return self.moved(lambda point: complex(point.real * across, point.imag * down))
 
@@ -60,7 +60,7 @@ def search_size(size: Size) -> Size:
 
 
 def cell_centres(rows: int, columns: int) -> NDArray[np.complex128]:
-    """In pixels. ResNet's strided layers centre a cell on the first pixel that it covers."""
+    """Cell centres in pixels. ResNet's strided layers centre a cell on its first pixel."""
     y, x = np.indices((rows, columns))
     return np.asarray(STRIDE * (x + 1j * y) + (0.5 + 0.5j), complex)
 
@@ -93,7 +93,7 @@ def _cells(cells: NDArray[np.float32], scale: int) -> NDArray[np.complex128]:
 
 
 def to_array(subjects: Sequence[Subject]) -> NDArray[np.complex64]:
-    """MAX_SUBJECTS×3, with a score of 0 in the rows that are left over."""
+    """Pack subjects into a MAX_SUBJECTS×3 array. Unused rows have a score of 0."""
     rows = np.zeros((MAX_SUBJECTS, 3), np.complex64)
     rows[: len(subjects)] = np.reshape(subjects, (-1, 3))
     return rows

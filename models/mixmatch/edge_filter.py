@@ -1,4 +1,4 @@
-"""A decoder with no skip connections draws blobs; this pulls them onto the input's surfaces."""
+"""Aligns the blurry output of a decoder without skip connections to the input's edges."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ REACHES = (3, 2, 1)
 
 
 def snap(answer: Tensor, surfaces: Tensor) -> Tensor:
-    """Average an `answer` among cells whose input `surfaces` are alike: a bilateral filter."""
+    """A bilateral filter: average `answer` over nearby pixels with similar input `surfaces`."""
     height, width = answer.shape[2:]
     guide = F.adaptive_avg_pool2d(surfaces, (height, width))
 

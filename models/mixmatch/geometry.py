@@ -1,4 +1,4 @@
-"""What a depth map says about surfaces, whichever way the camera was held.
+"""Surface features (normals, heights) from a depth map, corrected for the camera's tilt.
 
 Depth is N×1×H×W in metres with 0 for a hole. Axes: x right, y up, z forward. All of it needs fp32.
 """
@@ -12,7 +12,7 @@ NEAREST, FARTHEST = 0.05, 200.0
 
 
 def rays(tangents: Tensor, height: int, width: int) -> Tensor:
-    """N×2×H×W: x and y at z = 1 of each pixel, from N×2 tangents of the half views."""
+    """N×2×H×W: each pixel's ray (x, y) at z = 1, from N×2 tangents of half the field of view."""
     x, y = (
         (torch.arange(side, device=tangents.device) + 0.5) * 2 / side - 1
         for side in (width, height)
@@ -22,7 +22,7 @@ def rays(tangents: Tensor, height: int, width: int) -> Tensor:
 
 
 def fill_holes(values: Tensor, known: Tensor) -> Tensor:
-    """`values` where `known` is 1, and elsewhere the mean of ever wider surroundings."""
+    """Keep `values` where `known` is 1, and fill the rest from ever coarser local means."""
     if min(values.shape[2:]) == 1:
         wider = (values * known).sum((2, 3), True) / known.sum((2, 3), True).clamp_min(1e-6)
     else:
@@ -54,23 +54,26 @@ def normals(inverse: Tensor, ray: Tensor) -> Tensor:
 
 
 def up_direction(normal: Tensor, known: Tensor) -> Tensor:
-    """N×3: the direction that most surfaces lie along or across, starting from the camera's up."""
+    """Estimate up (N×3): the direction that most normals are parallel or perpendicular to.
+
+    The search starts from the camera's up.
+    """
     n = (normal * known)[..., ::2, ::2].flatten(2)
     identity = torch.eye(3, device=n.device)
     up = identity[1].expand(len(n), 3)[..., None]
     for tolerance in (0.7, 0.5, 0.3, 0.2):  # sines of the angle within which a surface counts
         along = (up.mT @ n) ** 2
         votes = (along > 1 - tolerance**2).float() - (along < tolerance**2).float()
-        # Its leading eigenvector, by repeated squaring; a faint pull keeps an open case as it was.
+        # Find the leading eigenvector by repeated squaring. A weak prior keeps `up` if ambiguous.
         scatter = (n * votes) @ n.mT / n.shape[2] + 0.01 * up @ up.mT + identity
-        for power in (16, 8):  # in two goes, to stay within fp32's range
+        for power in (16, 8):  # in two steps, to stay within fp32's range
             scatter = (scatter / scatter.abs().amax((1, 2), keepdim=True)).matrix_power(power)
         up = F.normalize(scatter @ up, dim=1)
     return up[..., 0]
 
 
 def describe(depth: Tensor, ray: Tensor) -> Tensor:
-    """N×CHANNELS×H×W, near unit scale. Heights stay in metres, which tell a bed from a table."""
+    """N×CHANNELS×H×W features near unit scale. Heights stay metric, to tell beds from tables."""
     known = (depth > 0).float()
     inverse = inverse_depth(depth)
     log_depth = -inverse.log()
@@ -107,7 +110,7 @@ def describe(depth: Tensor, ray: Tensor) -> Tensor:
 
 
 def surfaces(described: Tensor) -> tuple[Tensor, Tensor]:
-    """Of what `describe` gave: log depth less a constant, and unit normals."""
+    """Extract log depth (minus a constant) and unit normals from the output of `describe`."""
     return described[:, 1:2], described[:, 4:7] / 1.5
 
 

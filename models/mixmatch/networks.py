@@ -22,7 +22,7 @@ from hopmix.models.modalities import Picture
 
 
 class Code(NamedTuple):
-    """What an encoder hands to any decoder."""
+    """An encoder's output, which any decoder can read."""
 
     latent: Tensor
     indices: Sequence[Tensor]
@@ -39,9 +39,10 @@ def double(x: Tensor) -> Tensor:
 
 
 def pool(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Max-pool values that are not negative. The indices are a mask that sums to 1 in a window.
+    """Max-pool non-negative values. The indices are a mask that sums to 1 in each window.
 
-    Tied maxima, which fill a flat label map, share their window: devices would each pick another.
+    Tied maxima, which are common in a label map, share the mask equally, because different devices
+    would break the tie differently.
     """
     pooled = F.max_pool2d(x, 2)
     # Near ties count too, or a compiler that rounds `x` in two ways would find no maximum.
@@ -50,8 +51,11 @@ def pool(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Unpool(nn.Module):
-    """`exact` puts each value where the encoder's maximum lay, which speckles a small decoder's
-    answer. `gated` upsamples smoothly, and learns how far each channel should follow the indices.
+    """Upsamples by 2, using the encoder's pooling indices as `mode` says.
+
+    `exact` puts each value where the encoder's maximum was, which speckles a small decoder's
+    output. `gated` upsamples smoothly, and learns how far each channel should follow the indices.
+    `none` ignores them.
     """
 
     def __init__(self, channels: int, mode: str) -> None:
@@ -70,7 +74,7 @@ class Unpool(nn.Module):
 
 
 class Context(nn.Module):
-    """A detour at half size, with a whole-image mean, so that a small latent sees the room."""
+    """A half-size branch with global pooling, which gives the latent whole-image context."""
 
     def __init__(self, channels: int, latent: int, coarse: int) -> None:
         super().__init__()
@@ -108,7 +112,7 @@ class Encoder(nn.Module):
         self.context = Context(spec.widths[-1], *spec.context) if spec.context else nn.Identity()
 
     def levels(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The features after each pooling, of which the last is the latent, and the indices."""
+        """Return the features after each pooling (the last is the latent) and the indices."""
         levels, indices = [], []
         for stage in self.stages:
             x, mask = pool(stage(x))
@@ -146,7 +150,7 @@ class UnpoolingDecoder(nn.Module):
 
 
 class TransposedDecoder(nn.Module):
-    """For photos: transposed convolutions from the latent alone."""
+    """The decoder for photos: transposed convolutions on the latent, with no pooling indices."""
 
     def __init__(self, channels: int, spec: CoderSpec) -> None:
         super().__init__()
@@ -166,7 +170,7 @@ def latent_width(spec: CoderSpec) -> int:
 
 
 def fuse(anchor: Code, other: Code, alpha: float | Tensor) -> Code:
-    """(1 − α) × the anchor's latent + α × the other's, with the indices of the weightier one."""
+    """(1 − α) × the anchor's latent + α × the other's, with the dominant one's indices."""
     weight = torch.as_tensor(alpha, device=anchor.latent.device).view(-1, 1, 1, 1)
     latent = anchor.latent + weight.to(anchor.latent.dtype) * (other.latent - anchor.latent)
     pairs = zip(anchor.indices, other.indices, strict=True)
@@ -174,7 +178,7 @@ def fuse(anchor: Code, other: Code, alpha: float | Tensor) -> Code:
 
 
 class MixMatch(nn.Module):
-    """What a mix and match model folder holds."""
+    """A mix and match model: an encoder and a decoder for each modality."""
 
     def __init__(self, card: MixMatchCard) -> None:
         super().__init__()
@@ -192,7 +196,7 @@ class MixMatch(nn.Module):
         )
 
     def forward(self, maps: Tensor, route: str, fov: float | None = None) -> Tensor:
-        """The signal along a route such as `depth-to-seg`, for N maps at about the card's size."""
+        """Translate N maps of about the card's size along a route such as `depth-to-seg`."""
         source, _, target = route.partition("-to-")
         if not {source, target} <= self.card.modalities.keys():
             raise InputError(
@@ -244,7 +248,7 @@ def translate(
     tangents: Tensor,
     fusion: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """The target's signal for maps of the source. `fusion` is the anchor's maps, and each α."""
+    """Translate `maps` from `source` to `target`. `fusion` is the anchor's maps and each α."""
     card = coders.card
 
     def features(name: str, maps: Tensor, spec: CoderSpec = card.coder) -> Tensor:

@@ -1,4 +1,4 @@
-"""Joint bilateral upsampling: a coarse answer brought to its input's size, along its edges."""
+"""Joint bilateral upsampling: enlarges a coarse output so that it follows the input's edges."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float32]
 
 CHUNK_VALUES = 1 << 18
-"""Few enough for their arrays to stay in the cache."""
+"""Values processed at a time, few enough for the arrays to stay in the CPU cache."""
 
 
 def joint_bilateral(answer: Floats, guide: Map, source: "BaseModality") -> Floats:
-    """All of an h×w×C answer at the size of `guide`."""
+    """Upsample a whole h×w×C `answer` to the size of `guide`."""
     result = np.empty((guide.shape[0] * guide.shape[1], answer.shape[2]), np.float32)
     for at, weights, values in blocks(answer, guide, source, np.ones(answer.shape[:2], bool)):
         result[at] = (values @ weights / weights.sum(1, keepdims=True)).mT
@@ -28,10 +28,11 @@ def joint_bilateral(answer: Floats, guide: Map, source: "BaseModality") -> Float
 def blocks(
     answer: Floats, guide: Map, source: "BaseModality", wanted: NDArray[np.bool]
 ) -> Iterator[tuple[Map, Floats, Floats]]:
-    """The terms of each pixel's weighted mean of the 3×3 cells around it. Like cells weigh more.
+    """Yield the terms of each pixel's weighted mean over the 3×3 coarse cells around it.
 
-    For N `wanted` cells at a time, of P pixels each: those pixels' flat places, N×P; their
-    weights, N×9×P; and the cells' values, N×C×9. A cell with fewer pixels repeats its last.
+    Cells that resemble the pixel in `guide` weigh more. Each item covers N `wanted` cells of P
+    pixels each: the pixels' flat indices, N×P; their weights, N×9×P; and the cells' values, N×C×9.
+    A cell with fewer pixels repeats its last.
     """
     (height, width, channels), across = answer.shape, guide.shape[1]
     ys, y_weights, has_rows = _spans(len(guide), height)

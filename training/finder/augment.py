@@ -1,4 +1,4 @@
-"""Augmentation for a finder: small views of its photos, at every scale and angle that it learns."""
+"""Augmentation for a finder: small crops at every scale and angle that it must detect."""
 
 import cmath
 import math
@@ -21,9 +21,9 @@ DISTANCES = 5.5, 46
 def random_crop(
     example: Example, mirror: bool, tilt: float, backdrop: Example | None = None
 ) -> tuple[Image.Image, list[Subject]]:
-    """A square that is turned and scaled at random, and the subjects in its coordinates.
+    """Return a randomly rotated and scaled square crop, and the subjects in its coordinates.
 
-    Around the photo it shows `backdrop`, or a small subject would always lie on plain grey.
+    `backdrop` fills the area outside the photo, or small subjects would always appear on grey.
     """
     photo, subjects = Image.fromarray(example.pixels.read()), example.subjects
     if mirror and random.random() < 0.5:
@@ -32,7 +32,7 @@ def random_crop(
         subjects = [s.moved(lambda point: width - point.conjugate()) for s in swapped]
     if subjects and random.random() < 0.8:
         subject, (least, most) = random.choice(subjects), map(math.log, DISTANCES)
-        # Mostly small, which is the hard end.
+        # Favour small subjects, which are the hardest to detect.
         scale = subject.distance / math.exp(random.triangular(least, most, least))
         centre = subject.middle + scale * 0.36 * CROP * complex(uniform(-1, 1), uniform(-1, 1))
         if random.random() < 0.15:
@@ -45,7 +45,7 @@ def random_crop(
     degrees = uniform(-1, 1) * tilt * (1 if random.random() < 0.2 else 0.2)
     step = cmath.rect(scale, math.radians(degrees))
     origin = centre - step * CROP * (0.5 + 0.5j)
-    shrink = max(1, int(scale + 0.4))  # or the warp would skip pixels
+    shrink = max(1, int(scale + 0.4))  # or the warp would alias
     photo, place = photo.reduce(shrink), (origin / shrink, step / shrink, (CROP, CROP))
     crop = warp(photo, *place, fill="grey")
     if backdrop:
@@ -55,7 +55,7 @@ def random_crop(
 
 
 def _close_up(photo: Image.Image, subject: Subject) -> tuple[Image.Image, complex]:
-    """As if the subject filled the photo, which then has this top left corner in the old one."""
+    """Crop the photo tightly around the subject. Return the crop and its top left corner."""
     x, y = subject.middle.real, subject.middle.imag
     left, top = (max(0, round(at - subject.distance * uniform(0.75, 1.9))) for at in (x, y))
     right, bottom = (round(at + subject.distance * uniform(0.75, 1.9) + 1) for at in (x, y))

@@ -31,11 +31,11 @@ class Example:
     path: Path
     pixels: CachedArray
     subjects: list[Subject]
-    """In the coordinates of `pixels`."""
+    """The photo's subjects, in the coordinates of `pixels`."""
 
 
 def read_points(path: Path) -> dict[str, list[Subject]]:
-    """By photo. Other columns are ignored, and a photo has a row for each of its subjects."""
+    """Read the subjects of each photo from a CSV with one row per subject. Ignore extra columns."""
     data = path.read_bytes()
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -72,7 +72,7 @@ def read_points(path: Path) -> dict[str, list[Subject]]:
 def load_examples(
     photos: Path, points: Path, negatives: Sequence[Path], disk_cache: DiskCache
 ) -> tuple[list[Example], list[Example]]:
-    """The photos that `points` lists, and those in the folders of `negatives`."""
+    """Load the labelled photos that `points` lists, and the photos in the `negatives` folders."""
     problems: list[str] = []
 
     def load(named: dict[Path, tuple[str, list[Subject]]]) -> list[Example]:

@@ -28,7 +28,7 @@ from hopmix.training.run.trainer import Review, Stateful, mixed_precision, seed_
 HEAD_WIDTH = 96
 MOST_REVIEWED, SHOWN = 200, 24
 NEAR = 0.25
-"""A subject is found if both its points are within this share of their distance."""
+"""A subject counts as found if both points are off by less than this fraction of their distance."""
 
 
 class FinderRecipe(Schema):
@@ -80,7 +80,7 @@ class FinderTrainer:
         self.network = Finder(self.spec.widths)
         resnet.copy_into(self.network)
         self.network.get_parameter("head.4.bias").data[0] = -4  # few cells hold a subject
-        self.network.stem.requires_grad_(False)  # its edges and colours serve any subject
+        self.network.stem.requires_grad_(False)  # its low-level features suit any subject
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = Average(self.network, recipe.average)
         self.optimizers = {
@@ -142,12 +142,12 @@ class FinderTrainer:
 
 
 def placing_error(found: Subject, wanted: Subject) -> float:
-    """How far the worse of the two points is out, as a share of their distance."""
+    """The larger of the two points' errors, as a fraction of the distance between the points."""
     return max(abs(found.first - wanted.first), abs(found.second - wanted.second)) / wanted.distance
 
 
 def _targets(subjects: Sequence[Subject]) -> np.ndarray:
-    """Each cell's channels. The first is 1 on a subject, 0 off it, and -1 if in doubt."""
+    """Each cell's targets. Channel 0 is 1 on a subject, 0 on background and -1 to be ignored."""
     centres = cell_centres(CROP // STRIDE, CROP // STRIDE)
     targets = np.zeros((6, *centres.shape), np.float32)
     for subject in subjects:
@@ -164,10 +164,10 @@ def _targets(subjects: Sequence[Subject]) -> np.ndarray:
 
 
 def _losses(cells: Tensor, targets: Tensor, complete: Tensor) -> dict[str, Tensor]:
-    """`complete` marks the photos that are known to hold no unlabelled subject."""
+    """Score and keypoint losses. `complete` marks photos known to have no unlabelled subject."""
     logits, on = cells[:, 0], targets[:, 0] == 1
-    # What looks clearly like a subject in any other photo may be one that was not labelled. It
-    # still counts a little, or a false alarm that was once confident would stay so for good.
+    # In other photos, a confident detection may be a subject that was not labelled. It is
+    # still penalised a little, or a confident false positive would never be corrected.
     doubtful = (logits > 1) & ~complete[:, None, None]
     counted = on + (targets[:, 0] == 0) * torch.where(doubtful, 0.3, 1)
     entropy = F.binary_cross_entropy_with_logits(logits, on.float(), reduction="none")

@@ -1,4 +1,4 @@
-"""Augmentations: other framings of a photo, and coats and markings that a domain may lack."""
+"""Augmentations: random crops, and fur colours and markings that a domain's photos may lack."""
 
 import math
 import random
@@ -19,11 +19,11 @@ class Augment(Schema):
     tilt: float = Field(ge=0)
     """The largest rotation either way, in degrees."""
     drift: float = Field(1000, ge=0)
-    """How far a crop may lie from the photo's centre, in sides of the crop."""
+    """How far a crop may lie from the photo's centre, in multiples of the crop's side."""
     tint: float = Field(ge=0, le=1)
-    """The share of views that are browned and streaked, so that a change ignores the coat."""
+    """The fraction of crops that are browned and streaked, for robustness to fur colour."""
     plain: float = Field(0, ge=0, le=1)
-    """The share of views that stay close to the photo's own framing and colour."""
+    """The fraction of crops that stay close to the photo's own framing and colour."""
 
 
 PLAIN = Augment(zoom=(1, 1.25), tilt=0, drift=0.08, tint=0)
@@ -32,7 +32,7 @@ PLAIN = Augment(zoom=(1, 1.25), tilt=0, drift=0.08, tint=0)
 def augmented(
     photo: Image.Image, size: int, augment: Augment, chance: random.Random
 ) -> Image.Image:
-    """A random square view of the photo, `size` pixels wide."""
+    """A random augmented square crop of the photo, `size` pixels wide."""
     augment = PLAIN if chance.random() < augment.plain else augment
     zoom = math.exp(chance.uniform(*map(math.log, augment.zoom)))
     width, height = (round(side * size * zoom / min(photo.size)) for side in photo.size)
@@ -51,7 +51,7 @@ def augmented(
 
 
 def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
-    """Darker, browner and often streaked, as coats are that the photos may lack."""
+    """Darken, brown and often streak an image, to imitate fur that the photos may lack."""
     light, warmth = chance.uniform(0.6, 1), chance.uniform(0, 0.55)
     cells = chance.randint(12, 40), chance.randint(5, 24)
     noise = Image.frombytes("L", cells, chance.randbytes(cells[0] * cells[1]))
@@ -62,7 +62,7 @@ def _tinted(view: Image.Image, chance: random.Random) -> Image.Image:
 
 
 def marked(images: Tensor, share: float) -> Tensor:
-    """That share of the images, sharpened and with a tabby's lines and grain in their middle."""
+    """Sharpen a random `share` of the images, and add tabby stripes and grain to their centres."""
     if not share:
         return images
     rows = [_mark(image) if random.random() < share else image for image in images.split(1)]

@@ -1,7 +1,8 @@
 """GANHopper's adversarial discriminators, which only training needs.
 
-A critic scores *views* of a batch: its pixels, then the stages of a frozen backbone if there is
-one. The backbone never learns, so a batch's views are computed once and serve every update.
+A discriminator (`Critic`) scores *views* of a batch: its pixels, then the feature maps of a frozen
+backbone if there is one. The backbone is not trained, so a batch's views are computed once and
+reused for every update.
 """
 
 import random
@@ -28,7 +29,7 @@ HEAD_WIDTH = 64
 
 
 class Backbone(nn.Module):
-    """Images to views. `backbone` names a transformers ResNet, or is empty for pixels alone."""
+    """Computes a batch's views. `backbone` names a transformers ResNet; if empty, pixels only."""
 
     def __init__(self, backbone: str, zoom: float = 1) -> None:
         super().__init__()
@@ -60,7 +61,7 @@ class Backbone(nn.Module):
 
     @torch.no_grad()
     def copy_into(self, network: ResNetTrunk) -> None:
-        """Start `network` from this ResNet, with ImageNet's normalisation in its first layer."""
+        """Copy this ResNet into `network`, folding ImageNet's normalisation into layer one."""
         assert self.resnet
         blocks = [block for stage in self.resnet.encoder.stages for block in stage.layers]
         parts = [self.resnet.embedder, *(p for b in blocks[:5] for p in (b.layer, b.shortcut))]
@@ -79,10 +80,10 @@ class Backbone(nn.Module):
 
 
 def together(network: Callable[[Any], Views], batches: Sequence[Any]) -> list[Views]:
-    """What `network` makes of each of some equal batches of images or of views, in one pass.
+    """Run `network` on several equal-sized batches of images or views in one forward pass.
 
-    On a few images a pass's time goes to its calls and to fetching its weights. No norm in these
-    networks mixes images.
+    With few images, call overhead and reading the weights dominate a pass's time. The results are
+    the same, since no normalisation in these networks mixes images.
     """
     first = batches[0]
     joined = (
@@ -117,7 +118,7 @@ class Critic(nn.Module):
 
 
 class Pool:
-    """Past fakes, shown to a critic half of the time so that it does not forget them."""
+    """A replay buffer of past fakes, used half of the time so a critic does not forget them."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity

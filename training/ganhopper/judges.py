@@ -1,4 +1,4 @@
-"""Independent opinions of what a picture shows. No judge takes part in GANHopper's training."""
+"""Models that score translated images for evaluation. None is used in GANHopper's training."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ def _load(auto_class: str, name: str, device: torch.device, kind: str | None = N
 
 
 def _batches(images: Tensor, network: Any, name: str) -> Iterator[Tensor]:
-    """At 224 px, and normalised as the model `name` was in training."""
+    """Yield batches resized to 224 px and normalised as the model `name` expects."""
     mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation(name))
     for batch in images.split(BATCH):
         resized = F.interpolate(as_rgb(batch), size=(224, 224), mode="bicubic", antialias=True)
@@ -28,17 +28,17 @@ def _batches(images: Tensor, network: Any, name: str) -> Iterator[Tensor]:
 
 
 class Verdict(NamedTuple):
-    """A value for each image."""
+    """A judge's results, with one value per image in each field."""
 
     arrived: Tensor
-    """Whether the judge's first choice, of all that it knows, is the target."""
+    """Whether the judge's top-1 class belongs to the target domain."""
     leaning: Tensor
     """Whether it finds the target likelier than the source."""
     probability: Tensor
 
 
 class Classifier:
-    """An ImageNet classifier, asked about two domains that are sets of its classes."""
+    """An ImageNet classifier, with each of the two domains defined as a set of its classes."""
 
     def __init__(self, classes: ImageNetClasses, device: torch.device, name: str) -> None:
         self.classes = [list(each) for each in classes]
@@ -53,7 +53,7 @@ class Classifier:
 
 
 class Describer:
-    """DINOv2's features."""
+    """Extracts DINOv2 features."""
 
     def __init__(self, device: torch.device, name: str) -> None:
         self.name, self.network = name, _load("Dinov2Model", name, device, "dinov2")
@@ -66,10 +66,10 @@ class Describer:
 
 
 class Probe:
-    """A linear judge of any two domains, from the features of their real photos.
+    """A linear probe that tells two domains apart, fitted on features of their real photos.
 
-    Even-numbered photos are judged by a fit to the odd ones, and the reverse, so that no frame
-    meets a judge that has seen its input.
+    Even-numbered photos are scored by a fit to the odd ones, and the reverse, so that no output is
+    scored by a probe that was fitted on its input.
     """
 
     def __init__(self, a: Tensor, b: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A GANHopper recipe."""
+"""The training settings (recipe) for GANHopper."""
 
 from typing import Self
 
@@ -66,12 +66,12 @@ class HopperRecipe(Schema):
 
     @property
     def close_augment(self) -> Augment:
-        """For views so close that the backbone sees them at its own scale without enlarging."""
+        """The augmentation for close-ups, zoomed in so that the backbone need not enlarge them."""
         zoom = 0.9 * self.backbone_zoom, 1.3 * self.backbone_zoom
         return self.augment.model_copy(update={"zoom": zoom, "plain": 0})
 
     def weights_at(self, progress: float) -> dict[str, float]:
-        """Cycle and smoothness may come in gradually, since copying the input satisfies both."""
+        """The loss weights. Cycle and smoothness can ramp up, as copying the input meets both."""
         ramp = min(1, progress / self.ease) if self.ease else 1
         weights = self.weights.model_dump()
         return weights | {name: ramp * weights[name] for name in ("cycle", "smoothness")}

@@ -97,7 +97,7 @@ class HopperTrainer:
         self.own_parts: dict[str, Stateful] = dict(zip("AB", self.pools, strict=True))
 
     def step(self, progress: float) -> dict[str, Tensor]:
-        """One chain each way, with an update of every network after each hop."""
+        """Run one chain in each direction, updating every network after each hop."""
         recipe = self.recipe
         rates = self.generator_rates | {self.discriminator_optimizer: recipe.rate}
         for optimizer, rate in rates.items():
@@ -132,7 +132,7 @@ class HopperTrainer:
         return [[view.detach() for view in views] for views in moved], mean_losses(terms)
 
     def _hop(self, views: Views, target: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """One hop toward `target`: its frames, and the unweighted losses that need no judge."""
+        """Hop toward `target`. Return frames and unweighted losses that use no discriminator."""
         forth, back = self.model.generators[target], self.model.generators[1 - target]
         before, terms = views[0], {}
         if self.guides and isinstance(forth, UNetGenerator):

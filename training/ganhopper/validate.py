@@ -1,4 +1,4 @@
-"""A GANHopper model on the held-out photos of its two domains."""
+"""Validation of a GANHopper model on the held-out photos of its two domains."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ COPYING = 0.02
 
 @torch.no_grad()
 def review_hops(model: Hopper, backbone: Backbone, held_out: Sequence[Tensor]) -> Review:
-    """Merit falls with the distance between last frames and real photos of their target."""
+    """Validate the model. Merit is higher the closer last frames are to real target photos."""
     scores, shown, copied = {}, [], []
     for source, target in ((0, 1), (1, 0)):
         images, letter = held_out[source], "AB"[target]
@@ -40,7 +40,7 @@ def review_hops(model: Hopper, backbone: Backbone, held_out: Sequence[Tensor]) -
 
 
 def energy_distance(x: Tensor, y: Tensor) -> float:
-    """Between two sets of vectors: 0 if they are the same, and needing no scale to be chosen."""
+    """The energy distance between two sets of vectors: 0 if equal, with no bandwidth to tune."""
     across, within_x, within_y = (
         torch.cdist(a, b).mean().item() for a, b in ((x, y), (x, x), (y, y))
     )

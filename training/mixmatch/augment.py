@@ -1,4 +1,4 @@
-"""Other views of a scene: a camera that turns and zooms on the spot, and a sensor's holes."""
+"""Augmentation for scenes: camera rotation and zoom, colour jitter and depth-sensor holes."""
 
 import math
 from dataclasses import dataclass
@@ -18,18 +18,18 @@ from hopmix.models.schema import Schema
 
 
 class Augment(Schema):
-    """How far training views stray from the photographed one."""
+    """The strength of each augmentation."""
 
     zoom: tuple[PositiveFloat, PositiveFloat]
     turn: float = Field(ge=0)
-    """Degrees about each axis."""
+    """The largest rotation about each axis, in degrees."""
     stretch: float = Field(ge=0)
-    """The log of how much wider or narrower a room is made; a third of it applies to its scale."""
+    """The largest log factor for stretching a scene's width. Overall scale uses a third of it."""
     colour: float = Field(ge=0)
     holes: float = Field(ge=0, le=1)
     """The share of depth maps that get holes."""
     splice: float = Field(ge=0, le=1)
-    """The share of pairs of views that swap their left parts."""
+    """The fraction of pairs of examples that swap their left parts, as in CutMix."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class View:
     grid: Tensor
     """N×H×W×2: where each pixel lies in the source."""
     gain: Tensor
-    """N×1×H×W: depth in this view over depth in the source."""
+    """N×1×H×W: the ratio of depth in this view to depth in the source."""
     tangents: Tensor
 
     @classmethod
     def through(cls, source: Tensor, tangents: Tensor, matrix: Tensor, size: Size) -> Self:
-        """`matrix` (N×3×3) takes this view's rays to those of a camera with `source` tangents."""
+        """Build a view. `matrix` (N×3×3) maps its rays to a camera's with `source` tangents."""
         ray = F.pad(rays(tangents, size[1], size[0]), (0, 0, 0, 0, 0, 1), value=1)
         x, y, z = (matrix @ ray.flatten(2)).view_as(ray).unbind(1)
         z = z.clamp_min(1e-3)
@@ -63,7 +63,7 @@ class View:
         return View(self.grid.to(device), self.gain.to(device), self.tangents.to(device))
 
     def of_signal(self, signal: Tensor, modality: Modality | None, step: int = 1) -> Tensor:
-        """The first rows' view of a signal at every `step`th pixel, and 0 beyond its frame."""
+        """Warp `signal` into the first views, at every `step`th pixel. Outside it is 0."""
         grid = self.grid[: len(signal), step // 2 :: step, step // 2 :: step]
         if not isinstance(modality, Metric):
             return F.grid_sample(signal, grid, align_corners=False)
@@ -72,25 +72,25 @@ class View:
         return torch.where(known > 0.5, total / known * self.gain[: len(signal)], 0)
 
     def of_labels(self, labels: Tensor) -> Tensor:
-        shifted = labels[:, None].float() - UNLABELLED  # so that beyond the frame is unlabelled
+        shifted = labels[:, None].float() - UNLABELLED  # so that zero padding means unlabelled
         seen = F.grid_sample(shifted, self.grid[: len(labels)], "nearest", align_corners=False)
         return (seen[:, 0] + UNLABELLED).to(torch.uint8)
 
     def of_maps(self, maps: Tensor, modality: Modality) -> Tensor:
-        """The signal that this view sees of a batch of maps."""
+        """Convert a batch of maps to signals and warp them into this view."""
         if isinstance(modality, Categorical):
             return to_signal(self.of_labels(maps), modality)
         return self.of_signal(to_signal(maps, modality), modality)
 
 
 def rotation(degrees: Tensor) -> Tensor:
-    """N×3×3, from N×3 angles about x (pitch), y (yaw) and z (roll)."""
+    """N×3×3 rotation matrices, from N×3 angles about x (pitch), y (yaw) and z (roll)."""
     axis = degrees.deg2rad()[:, None].expand(-1, 3, 3)
     return torch.linalg.matrix_exp(torch.linalg.cross(torch.eye(3).expand_as(axis), axis))  # type: ignore[no-any-return]
 
 
 def with_holes(depth: Tensor, share: float) -> Tensor:
-    """Depth as sensors lose it: in blotches, beside near objects, far away and at the frame."""
+    """Add sensor-like holes to depth: in blotches, beside near objects, far off and at borders."""
     count, _, height, width = depth.shape
 
     def chance(*shape: int) -> Tensor:
@@ -109,7 +109,7 @@ def with_holes(depth: Tensor, share: float) -> Tensor:
 
 
 def recoloured(images: Tensor, strength: float) -> Tensor:
-    """Images with another exposure, white balance, saturation and contrast."""
+    """Randomly change the images' exposure, white balance, saturation and contrast."""
     count, channels = images.shape[:2]
 
     def factor(scale: float, channels: int = 1) -> Tensor:

@@ -25,7 +25,7 @@ def kept_size(size: Size) -> Size:
 
 @dataclass(frozen=True)
 class Batch:
-    """By modality. Row i of every tensor shows the same view, but some have more rows."""
+    """Inputs and targets by modality. Row i is the same view in each, but batch sizes differ."""
 
     features: dict[str, Tensor]
     signals: dict[str, Tensor]
@@ -42,7 +42,7 @@ class Sampler:
         self.card, self.examples, self.shake, self.device = card, examples, shake, device
 
     def draw(self, inputs: Mapping[str, int], targets: Mapping[str, int]) -> Batch:
-        """At least so many rows of features for `inputs`, and of signals for `targets`."""
+        """Draw at least the given number of input features and target signals per modality."""
         rows = {
             name: max(inputs.get(name, 0), targets.get(name, 0)) for name in [*inputs, *targets]
         }
@@ -79,7 +79,7 @@ class Sampler:
         return view.of_maps(torch.from_numpy(maps).to(self.device), modality)
 
     def _target(self, name: str, signal: Tensor) -> Tensor:
-        """A signal at the size of the decoders' answers."""
+        """Resize a target signal to the size of the decoders' outputs."""
         if name == GUIDE or not self.card.coder.halved:
             return signal
         mean = F.avg_pool2d(signal, 2)
@@ -95,7 +95,7 @@ class Sampler:
             case Picture():
                 signal = recoloured(signal, self.shake.colour)
             case Categorical():
-                if taught:  # a user's label map is never a soft one
+                if taught:  # use hard labels, as at inference
                     confidence, labels = signal.max(1)
                     signal = to_signal(labels, modality) * (confidence > 0)[:, None]
         features = to_features(signal, modality, self.card.coder, view.tangents[: len(signal)])
@@ -103,7 +103,7 @@ class Sampler:
 
 
 def _splice(tensors: Sequence[Tensor], row: int, share: float) -> None:
-    """Swap the left parts of two rows, so that no room can be learnt by heart as a whole."""
+    """Swap the left parts of two examples, so that the model cannot memorise whole scenes."""
     for tensor in tensors:
         if len(tensor) > row + 1:
             left = tensor[row : row + 2, ..., : round(share * tensor.shape[3])]

@@ -1,4 +1,4 @@
-"""How well a mix and match model translates aligned test scenes, also through other cameras."""
+"""Evaluates a mix and match model on aligned test scenes, also with simulated other cameras."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,11 +25,11 @@ from hopmix.training.report import Report
 
 GRID_ROWS = 8
 NARROW = 2 / 3
-"""Of the width and height: 63° becomes 44°."""
+"""The fraction of the width and height that a narrow crop keeps: a 63° view becomes 44°."""
 TILTS = {"pitched 12°": (12, 0, 0), "rolled 15°": (0, 0, 15)}
 
 Predictor = Callable[[str, str, Map, float | None, Map | None], Map]
-"""Source, target, map, field of view and a map of the anchor to fuse with, to the answer."""
+"""Takes source, target, input map, field of view and an anchor map to fuse; returns the output."""
 
 
 class Trial(NamedTuple):
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
 def evaluate_maps(
     card: MixMatchCard, predict: Predictor, data: Path, holes: Sequence[Path] = ()
 ) -> Report:
-    """Score `data/test/`. The `holes` of these depth files are laid over its depth in turn."""
+    """Score `data/test/`. The depth files in `holes` supply hole masks, one per scene in turn."""
     problems: list[str] = []
     masks = read_all(holes, lambda file: (read_depth(file)[0] == 0).astype(np.uint8), problems)
     scenes = load_scenes(data / "test", card.modalities, None, DiskCache(), problems)
@@ -88,7 +88,7 @@ def _translations(
 def _other_cameras(
     card: MixMatchCard, predict: Predictor, maps: Mapping[str, Map], holes: Map | None
 ) -> Iterator[Trial]:
-    """Depth to classes again, as other sensors would have seen the scene."""
+    """Repeat depth-to-segmentation with simulated holes, fields of view, sizes and tilts."""
     kinds = {type(m): name for name, m in card.modalities.items() if name != card.anchor}
     if Metric not in kinds or Categorical not in kinds:
         return

@@ -1,4 +1,4 @@
-"""The loss that suits a modality."""
+"""The reconstruction loss for each type of modality."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from hopmix.training.mixmatch.data import Scene
 
 
 class Objective(nn.Module):
-    """Cross-entropy for classes, Berhu for depth and L2 for images, of a decoder's raw output."""
+    """The loss on a decoder's raw output: cross-entropy (classes), Berhu (depth) or L2 (images)."""
 
     class_weights: Tensor
 
@@ -25,7 +25,7 @@ class Objective(nn.Module):
         balance: float,
         log_depth: bool,
     ) -> None:
-        """A class weighs its count of pixels in `scenes` to the power of −`balance`."""
+        """A class's weight is its relative pixel count in `scenes` to the power of −`balance`."""
         super().__init__()
         self.modality, self.log_depth = modality, log_depth
         if isinstance(modality, Categorical):

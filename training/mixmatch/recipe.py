@@ -1,4 +1,4 @@
-"""A mix and match recipe, and the translations that it asks each step to learn."""
+"""The training settings (recipe) for mix and match, and the translations each step trains."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +27,12 @@ Role = Literal["seen", "auto", "pseudo", "taught", "fused"]
 
 
 class Effort(Schema):
-    """For translations from one type of modality to another."""
+    """The loss weight and batch sizes for translations from one type of modality to another."""
 
     weight: NonNegativeFloat | None = None
     rows: NonNegativeInt | None = None
     taught_rows: NonNegativeInt = 0
-    """Further rows whose input is the teacher's and whose target is true."""
+    """Extra examples whose input is a pseudo-label and whose target is ground truth."""
     fused_rows: NonNegativeInt = 0
 
 
@@ -47,7 +47,7 @@ class MixMatchRecipe(Schema):
     """docs/training.md describes each setting."""
 
     revision: Literal[1, 2] = 1
-    """1 for a run that began before classes were checked, and that must read them as it did."""
+    """1 for a run started before classes were validated, which must keep reading them as it did."""
     seed: int = 0
     absent: tuple[str, ...] = ()
     modalities: dict[ModalityName, Modality]
@@ -109,7 +109,7 @@ class MixMatchRecipe(Schema):
 
 @dataclass(frozen=True)
 class Route:
-    """One translation, learnt on the first `rows` scenes drawn from the set that has `group`."""
+    """One translation, trained on the first `rows` scenes drawn from the set that has `group`."""
 
     role: Role
     group: str

@@ -1,8 +1,8 @@
-"""A pretrained teacher: it gives each scene the modality that the scene's set lacks.
+"""A pretrained teacher that pseudo-labels each scene with the modality that its set lacks.
 
-A small head on frozen DINOv2 features learns each modality from the anchor's photos in the set
-that has it, and labels the other set. No map of one modality is ever shown with a true map of the
-other.
+A small head on frozen DINOv2 features learns each modality from the anchor's photos in the set that
+has it, and labels the other set. Ground truth of one of these two modalities is never paired with
+ground truth of the other.
 """
 
 import hashlib
@@ -41,13 +41,13 @@ MOST_EXAMPLES = 1000
 """A head learns from no more scenes than this: their features take 2 MB of disk each."""
 
 PseudoLabels = Mapping[str, Map]
-"""A scene's taught signals, C×h×w in fp16: the missing modality, and under GUIDE, features."""
+"""A scene's pseudo-labels, C×h×w in fp16: the missing modality and, under GUIDE, features."""
 
 
 class TeacherSpec(Schema):
     model: str
     patches: PositiveInt
-    """Across the photo."""
+    """The number of DINOv2 patches across the photo's width."""
     epochs: PositiveInt
 
 
@@ -79,7 +79,7 @@ class Teacher:
         self.seen: dict[int, CachedArray] = {}
 
     def features(self, scene: Scene) -> Tensor:
-        """2×C×h×w: of the photo, and of its mirror image."""
+        """2×C×h×w: the DINOv2 features of the photo and of its mirror image."""
         if id(scene) in self.seen:
             return torch.from_numpy(self.seen[id(scene)].read())
         photo = from_bytes(torch.from_numpy(scene.maps[self.dataset.anchor])[None]).to(self.device)
@@ -119,12 +119,12 @@ class Teacher:
 
     @torch.no_grad()
     def label(self, head: Head, features: Tensor, modality: Modality) -> Tensor:
-        """1×C×h×w: the mean answer for a photo and its mirror image."""
+        """1×C×h×w: the prediction, averaged over a photo and its mirror image."""
         plain, mirrored = head(features.to(self.device).float()).split(1)
         return from_output((plain + mirrored.flip(3)) / 2, modality).cpu()
 
     def teach(self, training: dict[str, list[Scene]], size: Size) -> Iterator[Tensor]:
-        """For each scene in turn, its missing signal and its guide. Heads see `training` alone."""
+        """Yield each scene's pseudo-label, then its guide features. Heads train on `training`."""
         heads = {n: self.learn(n, scenes[:MOST_EXAMPLES]) for n, scenes in training.items()}
         patches = (torch.from_numpy(f.read()[0]).flatten(1).T for f in self.seen.values())
         sample = torch.cat([every[::17].float() for every in patches])
@@ -141,7 +141,7 @@ class Teacher:
 
 
 def _sharpen(signal: Tensor, guide: Map, modality: Modality) -> Tensor:
-    """A coarse signal at the size of a true map of the same scene, and along that map's edges."""
+    """Upsample a coarse signal along the edges of `guide`, a ground-truth map of the same scene."""
     answer = signal.permute(1, 2, 0).contiguous().numpy()
     return torch.from_numpy(joint_bilateral(answer, guide, modality)).permute(2, 0, 1)
 
@@ -154,7 +154,7 @@ def pseudo_labels_for(
     device: torch.device,
     out: Path,
 ) -> dict[str, list[PseudoLabels]]:
-    """The teacher's labels, which are kept in `out` for as long as its inputs stay the same."""
+    """Return the teacher's pseudo-labels, which are cached in `out` until its inputs change."""
     names = [[scene.name for scene in scenes] for scenes in training.values()]
     key = hashlib.sha256(repr((spec, size, names, dataset.modalities)).encode())
     for scenes in dataset.scenes.values():

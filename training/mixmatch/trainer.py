@@ -36,7 +36,7 @@ from hopmix.training.run.trainer import Review, Stateful, mixed_precision, seed_
 Term = tuple[str, float, Tensor]
 """A loss with its name and its weight."""
 Encoded = dict[tuple[str, str], tuple[list[Tensor], list[Tensor]]]
-"""An encoder's levels and indices, by group and modality."""
+"""An encoder's feature maps and pooling indices, by group and modality."""
 
 
 class MixMatchTrainer:
@@ -96,7 +96,7 @@ class MixMatchTrainer:
         }
 
     def _share_out(self, dataset: Dataset, out: Path) -> None:
-        """Split each set, and give its scenes their pseudo-labels."""
+        """Split each set into training and validation scenes, and attach their pseudo-labels."""
         recipe, card = self.recipe, self.card
         names = {group: [s.name for s in scenes] for group, scenes in dataset.scenes.items()}
         splits = {group: split(names[group], recipe.validation) for group in names}
@@ -123,7 +123,7 @@ class MixMatchTrainer:
             self.objectives[name] = objective.to(self.device)
 
     def step(self, progress: float) -> dict[str, Tensor]:
-        """One batch from each set, through every route at once."""
+        """Draw one batch from each set and train every route in one update."""
         recipe = self.recipe
         for optimizer in (*self.optimizers, self.critic_optimizer):
             set_rate(optimizer, recipe.rate, progress, recipe.flat)
@@ -150,7 +150,7 @@ class MixMatchTrainer:
                     judged.append(losses.discriminator_loss([real], [critic(fake.detach())]))
         descend([weight * loss for _, weight, loss in terms], self.networks, *self.optimizers)
         if judged:
-            self.critics.zero_grad()  # of what the decoders' loss left there
+            self.critics.zero_grad()  # drop the gradients from the decoders' loss
             descend(judged, self.critics, self.critic_optimizer)
         distributed.average([b for b in self.model.buffers() if b.is_floating_point()])
         self.average.update(self.model)
@@ -175,7 +175,7 @@ class MixMatchTrainer:
         return self.samplers[group].draw(inputs, targets)
 
     def _encode(self, batches: dict[str, Batch]) -> Encoded:
-        """One pass an encoder, so that its batch norm sees both sets as it will remember them."""
+        """Run each encoder once on both sets, so batch statistics match its running statistics."""
         encoded: Encoded = {}
         for name in self.card.modalities:
             inputs = {
@@ -207,7 +207,7 @@ class MixMatchTrainer:
                 yield "guidance", weights.guidance, losses.guidance_loss(predicted, features)
 
     def _decode(self, target: str, routes: Sequence[Route], encoded: Encoded) -> Tensor:
-        """One pass a decoder, so that its batch norm sees every source together."""
+        """Run the decoder once on all routes, so that its batch norm sees every source together."""
 
         def code(route: Route, name: str) -> Code:
             levels, indices = encoded[route.group, name]
@@ -227,7 +227,7 @@ class MixMatchTrainer:
         return self.model.decode(target, Code(latent + noise, indices))
 
     def _truth(self, route: Route, batch: Batch) -> Tensor:
-        """The true or taught signal; with no teacher, a pseudo-pair's is the model's own answer."""
+        """The target: ground truth, a pseudo-label or, with no teacher, the EMA model's output."""
         if route.target in batch.signals:
             return batch.signals[route.target][: route.rows]
         model, anchor = self.average.network, self.card.anchor

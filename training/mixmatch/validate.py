@@ -1,4 +1,4 @@
-"""A mix and match model on the held-out scenes of its two sets."""
+"""Validation of a mix and match model on the held-out scenes of its two sets."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +18,7 @@ MOST_SCENES = 40
 def review_maps(
     model: MixMatch, held_out: Mapping[str, Sequence[tuple[Scene, PseudoLabels]]]
 ) -> Review:
-    """No scene has both unseen modalities, so the teacher's map, if any, stands in for one."""
+    """Validate the model. No scene has both non-anchor modalities, so pseudo-labels stand in."""
     anchor, modalities = model.card.anchor, model.card.modalities
     tallies: dict[str, Scorer] = {}
     rows = []

@@ -1,6 +1,7 @@
-"""Several processes on one run, as torchrun starts them. Alone, each of these does nothing.
+"""Data-parallel training under torchrun. In a single process, nothing is communicated.
 
-Gradients are averaged by hand: DistributedDataParallel expects one forward pass a backward pass.
+Gradients are averaged manually, because DistributedDataParallel expects one forward pass for each
+backward pass.
 """
 
 import os
@@ -18,18 +19,18 @@ from hopmix.models.tensors import pick_device
 
 @contextmanager
 def joined(device_name: str) -> Iterator[torch.device]:
-    """This process's device, for as long as it is one of the group."""
+    """Join the process group, if launched by torchrun, and yield this process's device."""
     device = pick_device(device_name)
     launched = dist.is_torchelastic_launched()
     if device.type == "cuda":
         device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}") if launched else device
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True  # a run keeps to a few shapes
+        torch.backends.cudnn.benchmark = True  # a run uses only a few input shapes
     if not launched:
         yield device
         return
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(hours=12))  # the rest wait for the teacher
+    dist.init_process_group(backend, timeout=timedelta(hours=12))  # rank 0 may run the teacher
     try:
         yield device
     finally:
@@ -46,7 +47,7 @@ def barrier() -> None:
 
 @contextmanager
 def first_goes_first() -> Iterator[None]:
-    """The others enter the block once rank 0 has left it."""
+    """Run the block on rank 0 first. The other ranks enter it once rank 0 has left."""
     if rank():
         barrier()
     yield

@@ -25,7 +25,7 @@ class Start(Generic[ModelT]):
 
     digest: str
     model: ModelT | None
-    """None if it has been replaced since the run began, whose checkpoint then has all it needs."""
+    """None if the model was replaced after the run began. The run's checkpoint then suffices."""
 
     @property
     def windows(self) -> tuple[Window | None, Window | None] | None:
@@ -34,7 +34,7 @@ class Start(Generic[ModelT]):
 
 
 def inherited_settings(card: Card) -> dict[str, Any]:
-    """The part of a recipe that a model's card settles."""
+    """The recipe settings that a fine-tuning run inherits from a model's card."""
     match card:
         case MixMatchCard():
             modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
@@ -55,7 +55,7 @@ def _hopper_settings(card: HopperCard) -> dict[str, Any]:
 
 
 def _reading(modality: Modality) -> dict[str, Any]:
-    """How a modality's files are read, without what the data itself says."""
+    """The settings for reading a modality's files, without those that come from the dataset."""
     named = (
         isinstance(modality, Categorical)
         and modality.ignore == 0
@@ -72,11 +72,11 @@ def inherit_hopper(model: Hopper, start: Hopper) -> None:
         model.card.hybrid,
     ):
         raise InputError(SAME_SHAPE)
-    model.load_state_dict(start.state_dict(), strict=False)  # an import may lack some networks
+    model.load_state_dict(start.state_dict(), strict=False)  # an imported model may be partial
 
 
 def inherit_coders(model: MixMatch, start: MixMatch) -> None:
-    """By modality name. A layer that a new number of classes has reshaped starts afresh."""
+    """Copy encoders and decoders by modality name, except layers that a new class count resized."""
     if model.card.coder != start.card.coder:
         raise InputError(SAME_SHAPE)
     shared = [name for name in model.card.modalities if name in start.card.modalities]

@@ -1,4 +1,4 @@
-"""What the loop asks of a method, and the pieces of a step that the methods share."""
+"""The interface between the training loop and each method, and helpers that the methods share."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Review:
-    """What the model now makes of held-out data."""
+    """The results of validation on held-out data."""
 
     grid: Image.Image
     scores: dict[str, float]
@@ -33,25 +33,25 @@ class Review:
 
 
 class Trainer(Protocol):
-    """One method's side of a run. It draws randomness from `random` and `torch` alone."""
+    """The method-specific part of a run. It uses only the RNGs of `random` and `torch`."""
 
     @property
     def recipe(self) -> Schema: ...
 
     @property
     def fingerprint(self) -> str:
-        """Of the data and the starting model, so that a run is not resumed on other data."""
+        """A hash of the data and starting model, so that a run is not resumed on other data."""
 
     @property
     def parts(self) -> Mapping[str, Stateful]:
-        """What a step changes alike in every process."""
+        """The state to checkpoint that is the same in every process."""
 
     @property
     def own_parts(self) -> Mapping[str, Stateful]:
-        """What a step changes differently in each."""
+        """The state to checkpoint that differs between processes."""
 
     def step(self, progress: float) -> Mapping[str, Tensor]:
-        """Learn from one batch, with this share of the budget spent, and return the losses."""
+        """Train on one batch and return the losses. `progress` is the fraction of budget spent."""
 
     def review(self) -> Review: ...
 
@@ -64,7 +64,7 @@ def seed_everything(seed: int) -> None:
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """bf16 has fp32's range, so gradients need no scaling."""
+    """Autocast to bf16 if the device suits it. With fp32's range, it needs no loss scaling."""
     return torch.autocast(device.type, torch.bfloat16, enabled=best_precision(device) == "bf16")
 
 

@@ -1,4 +1,4 @@
-"""A hop's wide convolutions in int8, calibrated on drawn pictures so that it needs no data."""
+"""Quantises a hop's wide convolutions to int8, calibrated on synthetic images instead of data."""
 
 import random
 from itertools import pairwise
@@ -15,18 +15,18 @@ from hopmix.models.tensors import from_bytes
 Conv = nn.Conv2d | nn.ConvTranspose2d
 
 LEAST_CHANNELS = 48
-"""A convolution with fewer inputs is cheap, and close to the pixels, where errors show."""
+"""A convolution with fewer input channels is cheap, and near the pixels, where errors show."""
 PICTURES, HOPS, SIZE = 6, 4, 96
 HEADROOM = 1.5
-"""Clipping a value that the drawn pictures never reached costs more than coarser steps do."""
+"""Widens the calibrated range, since clipping an unseen value costs more than coarser steps."""
 
 
 def quantise(hop: Hop) -> None:
-    """Mark its convolutions for OpenVINO to compute in int8."""
+    """Add fake quantisation to the hop's convolutions, so that OpenVINO runs them in int8."""
     compact = set(() if isinstance(hop.generator, ResNetGenerator) else hop.generator.modules())
 
     def suits(conv: Conv, before: nn.Module) -> bool:
-        if conv in compact:  # its other inputs have no bound, and took some photos down to 31 dB
+        if conv in compact:  # unnormalised inputs are unbounded: some photos fell to 31 dB PSNR
             return isinstance(before, nn.GroupNorm)
         return conv.in_channels >= LEAST_CHANNELS and conv.groups == 1
 
@@ -48,7 +48,7 @@ def quantise(hop: Hop) -> None:
 
 
 class _Quantised(nn.Module):
-    """Until it is frozen, it only notes the range of its input."""
+    """A fake-quantised convolution. Until `freeze`, it only records the range of its input."""
 
     def __init__(self, conv: Conv) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class _Rounded(nn.Module):
 
 
 def _leaves(seed: int) -> Image.Image:
-    """Overlapping discs of every size, whose edges and contrasts are much like a photo's."""
+    """A dead-leaves image: overlapping discs, with edges and contrasts much like a photo's."""
     chance = random.Random(seed)
     image = Image.new("RGB", (SIZE, SIZE), "grey")
     for _ in range(30 << seed):

@@ -1,4 +1,4 @@
-"""The generators with less arithmetic, for a CPU. Their functions stay the same."""
+"""Rewrites generators to run faster on a CPU while computing the same function."""
 
 import copy
 
@@ -11,7 +11,7 @@ from hopmix.models.ganhopper.layers import Residual
 from hopmix.models.ganhopper.paced import MorphGenerator, RestyleDecoder
 
 LEAST_CHANNELS = 128
-"""With fewer, Winograd's additions cost more than the products that they save."""
+"""With fewer channels, Winograd's additions cost more than the multiplications that they save."""
 
 
 def has_winograd(generator: nn.Module) -> bool:
@@ -25,7 +25,7 @@ def has_winograd(generator: nn.Module) -> bool:
 
 
 def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
-    """`winograd` needs a height that is divisible by 8."""
+    """Return a faster equivalent of `generator`. `winograd` needs a height divisible by 8."""
     if not isinstance(generator, ResNetGenerator):
         for part in list((generator := copy.deepcopy(generator)).modules()):
             if isinstance(part, UNetGenerator | MorphGenerator | RestyleDecoder):
@@ -47,7 +47,7 @@ def _with_winograd(module: nn.Module) -> nn.Module:
 
 
 class _Deal(nn.Module):
-    """The even rows and then the odd ones, which makes no difference to a norm or a sum."""
+    """Puts the even rows before the odd ones, which does not affect norms or residual sums."""
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x[:, :, 0::2], x[:, :, 1::2]], 2)
@@ -59,9 +59,10 @@ class _Gather(nn.Module):
 
 
 class WinogradRows(nn.Module):
-    """A reflect-padded 3×3 convolution of dealt rows by F(2, 3): four 1×3 ones in place of six.
+    """A reflect-padded 3×3 convolution by Winograd's F(2, 3), on rows in `_Deal`'s order.
 
-    Along both axes it would save more, but lose more of bf16's few digits.
+    Each pair of output rows takes four 1×3 convolutions instead of six. Applying it along both axes
+    would save more, but lose more precision in bf16.
     """
 
     def __init__(self, conv: nn.Conv2d) -> None:
@@ -73,7 +74,7 @@ class WinogradRows(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         even, odd = F.pad(x, (1, 1, 0, 0), "reflect").chunk(2, 2)
-        # Each row less the next of its kind, which a reflection makes 0 at the top and the bottom.
+        # Each row minus the next of the same parity. Reflection makes this 0 at the top and bottom.
         above, below = self.difference(odd), self.difference(even)
         terms = F.pad(above, (0, 0, 1, 0)), even + odd, odd - even, F.pad(below, (0, 0, 0, 1))
         m0, m1, m2, m3 = (conv(term) for conv, term in zip(self.convs, terms, strict=True))
@@ -81,7 +82,7 @@ class WinogradRows(nn.Module):
 
 
 def _four_at_once(conv: nn.Module) -> nn.Module:
-    """The convolution to RGB on 2×2 pixels at a time, since 3 channels fill few of 16 lanes."""
+    """Compute the output convolution on 2×2 pixels at once: RGB fills only 3 of 16 SIMD lanes."""
     assert isinstance(conv, nn.Conv2d)
     size, weight = conv.kernel_size[0], conv.weight.detach()
     shifted = [F.pad(weight, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]

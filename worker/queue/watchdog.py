@@ -1,4 +1,4 @@
-"""Ending a worker that has hung, so that another takes its jobs and its place."""
+"""Exits a worker that has hung, so that it can be replaced and its jobs retried."""
 
 import faulthandler
 import logging

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from hopmix.models import folders, weights
-from hopmix.worker.holdings import HeldModel, Holdings
+from hopmix.worker.held_models import HeldModel, Holdings
 from hopmix.worker.protocol import Task
 from hopmix.worker.scheduler import Step
 

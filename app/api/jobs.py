@@ -16,7 +16,7 @@ from hopmix.app.tasks.output_spec import ChainOutputSpec
 from hopmix.app.tasks.search import PreparedSearch
 from hopmix.app.tasks.zero_pair import PredictionOutputSpec, PreparedPrediction
 from hopmix.models.card import Card
-from hopmix.worker.holdings import Holdings, on_offer
+from hopmix.worker.held_models import Holdings, on_offer
 from hopmix.worker.protocol import CardT, Done, Failure, RawFrame, pick_card
 from hopmix.worker.queue import keys
 from hopmix.worker.queue.api_store import ApiStore, JobStatus, Terms, Verdict

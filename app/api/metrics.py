@@ -63,12 +63,14 @@ class Exposition:
         yield _gauge("queue_depth", "Jobs that no worker has taken", figures.queued)
         yield _gauge("unfinished_jobs", "Jobs accepted and not ended", figures.unfinished)
         yield _gauge("unfinished_jobs_limit", "HOPMIX_MAX_QUEUE", self.settings.max_queue)
-        yield _gauge("held_bytes", "Of Redis, promised to jobs", figures.held_bytes)
+        yield _gauge("held_bytes", "Bytes of Redis that are promised to jobs", figures.held_bytes)
         yield _gauge("held_bytes_limit", "HOPMIX_MAX_REDIS_BYTES", self.settings.max_redis_bytes)
         yield _gauge("running_chains", "Jobs that workers hold", sum(w.chains for w in workers))
         yield _gauge("workers", "Workers that are making progress", len(workers))
         memory = GaugeMetricFamily(
-            "hopmix_device_memory_bytes", "Of the worker that holds most", labels=["device"]
+            "hopmix_device_memory_bytes",
+            "The most that any worker holds on its device",
+            labels=["device"],
         )
         for device in sorted({worker.device for worker in workers}):
             memory.add_metric([device], max(w.memory for w in workers if w.device == device))

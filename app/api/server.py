@@ -31,7 +31,7 @@ from hopmix.app.api.metrics import Exposition
 from hopmix.app.api.tracing import Tracing
 from hopmix.app.api.uploads import Uploads
 from hopmix.app.settings import Settings
-from hopmix.worker.holdings import on_offer
+from hopmix.worker.held_models import on_offer
 from hopmix.worker.metrics import Tally
 from hopmix.worker.queue.connection import check_server
 

@@ -98,7 +98,7 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
 
 
 def _translate_large(path: Path, asked: ChainRequest, settings: Settings) -> bytes:
-    from hopmix.app.cli.large import translate_large  # which imports torch
+    from hopmix.app.cli.large_image import translate_large  # which imports torch
 
     try:
         return translate_large(path, asked, settings)

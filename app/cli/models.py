@@ -16,7 +16,7 @@ from hopmix.models.mixmatch.networks import MixMatch
 from hopmix.training.data import domain_folders
 from hopmix.training.ganhopper import assemble
 from hopmix.training.ganhopper.evaluate import evaluate_hops, evaluate_outputs
-from hopmix.training.ganhopper.jury import JurySpec
+from hopmix.training.ganhopper.scoring import JudgeSpec
 from hopmix.training.mixmatch.evaluate import evaluate_maps
 from hopmix.training.mixmatch.predict import predict
 from hopmix.training.report import Report
@@ -44,7 +44,7 @@ def evaluate(args: Namespace) -> None:
             prefix = "test" if args.split == "test" else "train"
             domains = _domains(args.data, args.other, prefix, args.paired)
             recorded["classes"] = classes = _classes(args) or model.card.classes
-            report = evaluate_hops(model, domains, args.split, _jury(args, classes), args.paired)
+            report = evaluate_hops(model, domains, args.split, _judges(args, classes), args.paired)
         case MixMatch():
             if args.split != "test":
                 raise InputError("a mix and match run scores its validation share in its log.jsonl")
@@ -59,7 +59,7 @@ def _evaluate_outputs(args: Namespace) -> None:
     if args.other or args.record or args.paired or args.split != "test":
         raise InputError("--outputs takes only DATA, or the inputs' folder and the target's")
     domains = _domains(Path(args.model), args.data, "test", paired=False)
-    spec, device = _jury(args, _classes(args)), chosen_device(args.device)
+    spec, device = _judges(args, _classes(args)), chosen_device(args.device)
     report = evaluate_outputs(args.outputs, domains, args.size, spec, device)
     _show(report, args.out or Path("runs", f"{args.outputs.resolve().name}-test"))
 
@@ -72,8 +72,8 @@ def _classes(args: Namespace) -> ImageNetClasses | None:
     return (args.classes[0], args.classes[1]) if args.classes else None
 
 
-def _jury(args: Namespace, classes: ImageNetClasses | None) -> JurySpec:
-    return JurySpec(
+def _judges(args: Namespace, classes: ImageNetClasses | None) -> JudgeSpec:
+    return JudgeSpec(
         classifier=args.judge, describer=args.features, inception=args.inception, classes=classes
     )
 

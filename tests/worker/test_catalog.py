@@ -13,7 +13,7 @@ from hopmix.worker import catalog
 from hopmix.worker.catalog import Catalog
 from hopmix.worker.engine import compiler
 from hopmix.worker.engine.engine import Engine
-from hopmix.worker.holdings import HeldModel, Holdings, on_offer
+from hopmix.worker.held_models import HeldModel, Holdings, on_offer
 from hopmix.worker.protocol import Hops
 from hopmix.worker.scheduler import Chain
 

@@ -11,7 +11,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.discriminators import HybridProbe
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
-from hopmix.training.run.edits import with_edits
+from hopmix.training.run.card_edits import with_edits
 from hopmix.training.run.fine_tune import Start
 
 

@@ -25,7 +25,7 @@ from hopmix.models.tensors import from_bytes
 from hopmix.training.data import read_all, require_none, split
 from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.ganhopper.augment import Augment, augmented, marked
-from hopmix.training.ganhopper.survey_files import survey_files
+from hopmix.training.ganhopper.pixel_formats import format_and_window
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def load_domains(
         for own, other, folder in zip(listed, listed[::-1], folders[::-1], strict=True):
             unmatched = (own[name] for name in own if name not in other)
             problems += (f"{path}: no file in {folder} has its name" for path in unmatched)
-    found, measured = zip(*(survey_files([*files.values()]) for files in listed), strict=True)
+    found, measured = zip(*(format_and_window([*files.values()]) for files in listed), strict=True)
     domains, halved = [], paired and folders[0] == folders[1]
     for index, (files, format) in enumerate(zip(listed, formats(found), strict=True)):
         window, paths = (windows or measured)[index], list(files.values())

@@ -20,7 +20,7 @@ from hopmix.training.disk_cache import CachedArray, DiskCache
 from hopmix.training.ganhopper import metrics
 from hopmix.training.ganhopper.data import Framing, load_domains
 from hopmix.training.ganhopper.judges import BATCH
-from hopmix.training.ganhopper.jury import SAMPLE, Jury, JurySpec, arrival
+from hopmix.training.ganhopper.scoring import SAMPLE, FrameScorer, JudgeSpec, arrival
 from hopmix.training.grids import hop_grid
 from hopmix.training.report import Report, Row
 from hopmix.training.run.trainer import mixed_precision
@@ -41,7 +41,7 @@ FRAMINGS = {
 
 @torch.no_grad()
 def evaluate_hops(
-    model: Hopper, folders: Sequence[Path], split: str, spec: JurySpec, paired: bool = False
+    model: Hopper, folders: Sequence[Path], split: str, spec: JudgeSpec, paired: bool = False
 ) -> Report:
     """`split` is `test` for all the photos, or `validation` for those that training holds out."""
     card, device = model.card, next(model.parameters()).device
@@ -50,7 +50,7 @@ def evaluate_hops(
         folders, framing, DiskCache(), card.windows, lambda _: card.formats, paired
     )
     photos = [domain.photos if split == "test" else domain.split()[1] for domain in domains]
-    jury = Jury(spec, _views(framing, photos, device))
+    scorer = FrameScorer(spec, _views(framing, photos, device))
 
     by_hop: dict[str, Row] = {}
     by_framing: dict[str, Row] = {}
@@ -58,19 +58,19 @@ def evaluate_hops(
     shown = []
     for target in reversed(card.targets):
         to, read = f"to {card.domains[target]}", model.hybridness(target)
-        sample = (inputs := jury.images[1 - target])[:SAMPLE]
+        sample = (inputs := scorer.images[1 - target])[:SAMPLE]
         most = 2 * card.hops if len(set(card.channels(target))) == 1 else 1
         chain, hops = _chain(model, sample, target, most), sorted({*range(card.hops + 1), most})
         shown.append([chain[hop][:GRID_ROWS] for hop in hops])
         readings, chances = [], []
         for hop in hops:
             frames = _last_frames(model, inputs, target) if hop == card.hops else chain[hop]
-            row, verdict, features = jury.score(frames if hop else None, target)
+            row, verdict, features = scorer.score(frames if hop else None, target)
             by_hop[f"{to}, hop {hop}"] = row
             if hop == card.hops:
-                by_direction[to] = jury.distances(frames, features, target)
+                by_direction[to] = scorer.distances(frames, features, target)
                 if paired:
-                    by_direction[to]["error"] = F.l1_loss(frames, jury.images[target]).item() / 2
+                    by_direction[to]["error"] = F.l1_loss(frames, scorer.images[target]).item() / 2
             if read:
                 reading = torch.cat([read(batch) for batch in frames.split(BATCH)])
                 row["hybridness"] = metrics.mean(reading)
@@ -84,13 +84,13 @@ def evaluate_hops(
         framed = not card.finder and card.generator.type != "restyle"
         for name, moves in FRAMINGS.items() if framed else ():
             last = _last_frames(model, _reframed(sample, *moves), target)
-            by_framing[f"{to}, {name}"] = arrival(jury.verdict(last, target))
+            by_framing[f"{to}, {name}"] = arrival(scorer.verdict(last, target))
     return Report(by_hop | by_framing | by_direction, hop_grid(shown))
 
 
 @torch.no_grad()
 def evaluate_outputs(
-    outputs: Path, folders: Sequence[Path], size: int, spec: JurySpec, device: torch.device
+    outputs: Path, folders: Sequence[Path], size: int, spec: JudgeSpec, device: torch.device
 ) -> Report:
     """Score another tool's pictures, one for each photo in the first folder and named after it."""
     framing, problems = Framing(size, native=False), list[str]()
@@ -111,8 +111,8 @@ def evaluate_outputs(
     )
     require_none(problems)
     *images, frames = _views(framing, [sources.photos, targets.photos, pictures], device)
-    row, _, features = (jury := Jury(spec, images)).score(frames, 1)
-    scores = {"outputs": row, "outputs as a set": jury.distances(frames, features, 1)}
+    row, _, features = (scorer := FrameScorer(spec, images)).score(frames, 1)
+    scores = {"outputs": row, "outputs as a set": scorer.distances(frames, features, 1)}
     return Report(scores, hop_grid([[images[0][:GRID_ROWS], frames[:GRID_ROWS]]]))
 
 

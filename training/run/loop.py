@@ -18,8 +18,8 @@ from hopmix.models.card import AnyCard, Provenance
 from hopmix.models.errors import InputError
 from hopmix.training.data import DISK_FULL
 from hopmix.training.run import checkpoint, distributed, reviews
+from hopmix.training.run.card_edits import with_edits
 from hopmix.training.run.checkpoint import START_AGAIN, Position
-from hopmix.training.run.edits import with_edits
 from hopmix.training.run.progress import OUTPUTS, ProgressLog
 from hopmix.training.run.reviews import Keep
 from hopmix.training.run.trainer import Trainer, seed_everything

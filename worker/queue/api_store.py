@@ -7,7 +7,7 @@ from rq import Retry
 from rq.job import Job
 
 from hopmix.models.schema import Schema
-from hopmix.worker.holdings import Holdings
+from hopmix.worker.held_models import Holdings
 from hopmix.worker.metrics import Tally
 from hopmix.worker.protocol import Done, Failure, Inputs, RawFrame
 from hopmix.worker.queue import keys, records

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import redis
 from redis.client import Pipeline
 
-from hopmix.worker.holdings import Holdings
+from hopmix.worker.held_models import Holdings
 from hopmix.worker.protocol import Failure, Inputs, RawFrame, Task
 from hopmix.worker.queue import keys, records
 

@@ -17,7 +17,7 @@ SAMPLE = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class JurySpec:
+class JudgeSpec:
     classifier: str
     describer: str
     inception: str
@@ -26,8 +26,8 @@ class JurySpec:
     """Without them, a linear probe on the describer's features stands in for the classifier."""
 
 
-class Jury:
-    def __init__(self, spec: JurySpec, images: Sequence[Tensor]) -> None:
+class FrameScorer:
+    def __init__(self, spec: JudgeSpec, images: Sequence[Tensor]) -> None:
         """`images` are the two domains' real photos, N×C×H×W in [-1, 1]."""
         self.images, device = images, images[0].device
         self.describe = Describer(device, spec.describer)

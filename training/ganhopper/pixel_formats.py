@@ -28,7 +28,7 @@ class _Seen(NamedTuple):
     white: float = 255
 
 
-def survey_files(paths: Sequence[Path]) -> tuple[PixelFormat, Window | None]:
+def format_and_window(paths: Sequence[Path]) -> tuple[PixelFormat, Window | None]:
     """Files that are unreadable, or do not fit the format, are named when they are read again."""
     files = read_all(paths[:: 1 + len(paths) // MOST_FILES], _look_at, [])
     counts, types = Counter(file.channels for file in files), {file.type for file in files}

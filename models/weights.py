@@ -63,6 +63,11 @@ def load(folder: Path) -> Model:
             return _with_weights(folder, card, partial(MixMatch, card))
 
 
+def load_network(folder: Path) -> nn.Module:
+    """A model or a finder, whichever `folder` holds."""
+    return load_finder(folder)[1] if isinstance(read_any_card(folder), FinderCard) else load(folder)
+
+
 def load_finder(folder: Path) -> tuple[FinderSpec, Finder]:
     """The finder that a training run has left in `folder`."""
     if not isinstance(card := read_any_card(folder), FinderCard):

@@ -34,8 +34,9 @@ READ_BYTES = 1 << 20
 """The most that is read from Redis at a time, so that a slow caller costs no memory."""
 ORPHAN_SECONDS = 30
 """How long a caller waits with no worker alive, which is time for one to restart."""
-ASYNC_SHARE = 0.75
-"""The share of Redis's budget that async jobs may fill. The rest is for callers who wait."""
+ASYNC_SHARE, KEYED_SHARE = 0.75, 0.9
+"""The shares of Redis's budget at which async jobs, and then those with an Idempotency-Key, are
+refused. Both outlive their callers, and must leave room for the rest."""
 
 QUEUE_FULL = "the queue is full: try again shortly"
 
@@ -97,7 +98,9 @@ class Jobs:
             deadline_seconds=settings.deadline_seconds,
             keep_seconds=settings.keep_seconds,
             max_jobs=settings.max_queue,
-            max_bytes=int(settings.max_redis_bytes * (ASYNC_SHARE if later else 1)),
+            max_bytes=int(
+                settings.max_redis_bytes * (ASYNC_SHARE if later else KEYED_SHARE if retry else 1)
+            ),
             retry=retry and keys.RETRY + retry[0],
             fingerprint=retry and retry[1],
         )
@@ -135,7 +138,7 @@ class Jobs:
 
         It raises the Failure that means they will never come.
         """
-        count = 2 + READ_BYTES // frame_bytes
+        made, count = 0, 2 + READ_BYTES // frame_bytes
         looked = attended = time.monotonic()
         while time.monotonic() < self.closing_at:
             results = await self.store.read(job, after, count, POLL_MS)
@@ -149,10 +152,10 @@ class Jobs:
             if results and time.monotonic() - looked < POLL_MS / 1000:
                 continue
             looked = time.monotonic()  # a look also keeps a slow reader's job from being evicted
-            if not await self.store.look(job):
+            if not (status := await self.store.look(job)):
                 raise Failure(410, "the job was deleted, has expired or was lost: send it again")
-            if await self.store.has_workers():
-                attended = looked
+            if status.frames > made or await self.store.has_workers():  # a draining one is unlisted
+                attended, made = looked, status.frames
             elif not results and looked - attended > ORPHAN_SECONDS:
                 raise Failure(503, "no worker is left to run the job: try again shortly")
             yield None

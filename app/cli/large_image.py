@@ -29,7 +29,11 @@ def translate_large(path: Path, asked: ChainRequest, settings: Settings) -> byte
     """The last frame as a file."""
     with _ONE_AT_A_TIME:
         with path.open("rb") as file:
-            raster = read_raster(file, asked.source_format.channels, settings.max_upload_pixels)
+            channels, as_photo = (
+                asked.source_format.channels,
+                asked.card.is_rgb8 and not asked.window,
+            )
+            raster = read_raster(file, channels, settings.max_upload_pixels, as_photo)
         values, window = raster.values, window_for(raster, asked.window)
         if max(size := size_of(values)) > ENCODINGS[asked.encoding].max_side:
             raise InputError(f"the answer is too long for a {asked.encoding} file: use tiff")

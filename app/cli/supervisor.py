@@ -177,7 +177,7 @@ def serve(settings: Settings) -> None:
         fd, url = listener.fileno(), address(listener)
         for _ in range(settings.apis):
             supervisor.add("API", [*hopmix, "api", "--fd", str(fd)], settings, [fd])
-        supervisor.wait_until(partial(_is_ready, url))
+        supervisor.wait_until(partial(_has_a_worker, url, settings))
         if not supervisor.signals:
             curl = shlex.join(["curl", "-N", "-F", f"image=@{SAMPLE}", f"{url}/translate?hops=4"])
             key = ' -H "Authorization: Bearer $HOPMIX_API_KEY"' if settings.api_key else ""
@@ -188,9 +188,15 @@ def serve(settings: Settings) -> None:
         supervisor.drain(settings.drain_seconds)
 
 
-def _is_ready(url: str) -> bool:
+def _has_a_worker(url: str, settings: Settings) -> bool:
+    """Not /readyz, which a model that never fits in memory would keep from passing."""
+    key = (
+        {"Authorization": f"Bearer {settings.api_key.get_secret_value()}"}
+        if settings.api_key
+        else {}
+    )
     connection = HTTPConnection(url.removeprefix("http://"), timeout=1)
     with closing(connection), suppress(OSError, HTTPException):
-        connection.request("GET", "/readyz")
+        connection.request("GET", "/models", headers=key)
         return connection.getresponse().status == 200
     return False

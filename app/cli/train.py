@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,8 +40,14 @@ def run_training(args: Namespace) -> None:
     with distributed.joined(args.device) as device:
         # A scheduler that repeats a killed command must not lose its progress to --overwrite.
         if args.overwrite and distributed.gather(checkpoint.is_unfinished(out, args.typed))[0]:
-            with suppress(OtherRun):
+            try:
                 return _train(Namespace(**vars(args) | {"overwrite": False}), out, device)
+            except OtherRun as error:
+                cause = str(error).removesuffix(f": {START_AGAIN}")
+                raise InputError(
+                    f"this command was cut short and would go on, but {cause}: undo that, or "
+                    f"delete {out / checkpoint.FILE} to start again"
+                ) from error
         return _train(args, out, device)
 
 
@@ -86,6 +91,8 @@ def _start(args: Namespace, stored: Stored | None) -> Start[Any] | None:
     model = weights.load(path := folders.locate(name))
     if model.card.kind != args.method:
         raise InputError(f"--from {name} is a {model.card.kind} model, not {args.method}")
+    if stored and stored.position.start and path.resolve() == args.out.resolve():
+        return Start(stored.position.start, model)  # the run has replaced its own start
     began = stored.start(name) if stored and path.parent == folders.SHIPPED else None
     if began and began != model.card.digest:  # an upgrade has replaced it since
         return Start(began, None)

@@ -15,8 +15,9 @@ from hopmix.models.errors import InputError
 from hopmix.models.files.decoders import HEADER_BYTES, Decoder
 from hopmix.models.files.raster import Raster
 
-MAP_NAMES = re.compile(r"(.*\.)?(z|depths?|depth_?map|labels?|seg(mentation)?|masks?)", re.I)
-"""What the map is called in a file that holds several arrays."""
+DEPTH_NAME = r"(.*\.)?(z|depths?|depth_?map)"
+LABELS_NAME = r"(.*\.)?(labels?|seg|segmentation|semantic)"
+"""What each kind of map is called in a file that holds several arrays."""
 MOST_EXR_CHANNELS = 16
 
 
@@ -43,11 +44,14 @@ class NpyDecoder(Decoder):
 
 
 class NpzDecoder(NpyDecoder):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, name: str, file: IO[bytes]) -> None:
         try:
             archive = zipfile.ZipFile(file)
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            super().__init__(archive.open(members[_the_map(list(members), "arrays")]))
+            members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+            member = members[_the_map(list(members), name, "arrays")]
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("NumPy does not compress it in that way")  # nor is it bounded
+            super().__init__(archive.open(member))
         except (zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(error) from error
 
@@ -59,8 +63,8 @@ class NpzDecoder(NpyDecoder):
 
 
 class ExrDecoder(Decoder):
-    def __init__(self, file: IO[bytes]) -> None:
-        self.data = file.read()
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self.data, self.name = file.read(), name
         exr = OpenEXR.File(io.BytesIO(self.data), header_only=True)
         header = exr.header()
         (left, top), (right, bottom) = (corner.tolist() for corner in header["dataWindow"])
@@ -72,7 +76,7 @@ class ExrDecoder(Decoder):
 
     def decode(self) -> Raster:
         rgb = sorted(self.names) == ["B", "G", "R"]  # as Blender saves a pass of one value
-        names = "RGB" if rgb else [_the_map(self.names, "channels")]
+        names = "RGB" if rgb else [_the_map(self.names, self.name, "channels")]
         channels = OpenEXR.File(io.BytesIO(self.data), separate_channels=True).channels()
         return Raster(np.stack([channels[name].pixels for name in names], 2))
 
@@ -98,8 +102,10 @@ class PgmDecoder(Decoder):
         return Raster(values.reshape(*self.size[::-1], 1))
 
 
-def _the_map(names: list[str], things: str) -> str:
-    found = names if len(names) == 1 else list(filter(MAP_NAMES.fullmatch, names))
+def _the_map(names: list[str], wanted: str, things: str) -> str:
+    found = (
+        names if len(names) == 1 else [name for name in names if re.fullmatch(wanted, name, re.I)]
+    )
     if len(found) != 1:
         raise InputError(
             f"the file has the {things} {', '.join(repr(name[:40]) for name in names[:8])}, and "

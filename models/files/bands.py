@@ -47,15 +47,21 @@ class Bands:
     geo_tags: GeoTags = ()
 
 
-def read_raster(file: IO[bytes], channels: int, max_pixels: int = MAX_PIXELS) -> Raster:
-    """The file's upright values in so many channels. Grey and colour stand in for each other."""
+def read_raster(
+    file: IO[bytes], channels: int, max_pixels: int = MAX_PIXELS, as_photo: bool = False
+) -> Raster:
+    """The file's upright values in so many channels. Grey and colour stand in for each other.
+
+    A deep file keeps its own numbers, unless it is read `as_photo` and has a colour space.
+    """
     with opened(file, max_pixels, PHOTO_FORMATS, PHOTO_NAMES) as decoder:
         decoder.wanted_bands = channels
         raster = raster_of(decoded := decoder.decode())
         bands = raster.values.shape[2]
         as_stored = bands == channels and decoder.colours == ColourSpace()
         coded = raster.cmyk or raster.inverted or raster.bits or raster.palette is not None
-        if not is_deep(raster) and (coded or not as_stored) and (raster.cmyk or bands in (1, 3)):
+        shown = not is_deep(raster) or (as_photo and decoder.colours != ColourSpace())
+        if shown and (coded or not as_stored) and (raster.cmyk or bands in (1, 3)):
             image = eight_bit(decoded, decoder.colours.exponent, None)
             image = to_srgb(image.convert(image.mode.removesuffix("A")), decoder.colours.profile)
             values = np.atleast_3d(np.asarray(image.convert("L") if channels == 1 else image))

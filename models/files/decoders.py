@@ -80,10 +80,14 @@ class PillowDecoder(Decoder):
     def _exact_png(self) -> Raster:
         self.file.seek(0)
         values = np.atleast_3d(imagecodecs.png_decode(self.file.read()))
-        if values.shape[2] in (1, 3, self.wanted_bands):
-            return Raster(values)
-        alpha = values[..., -1] >> 8 * (values.itemsize - 1)
-        return Raster(values[..., :-1], alpha.astype(np.uint8))
+        depth, alpha = self.head[24], None
+        if values.shape[2] not in (1, 3, self.wanted_bands):
+            alpha = (values[..., -1] >> 8 * (values.itemsize - 1)).astype(np.uint8)
+            values = values[..., :-1]
+        if depth < 8:  # the decoder has spread them over 8 bits
+            return Raster(values // (255 // (2**depth - 1)), alpha, bits=depth)
+        edited = depth == 16 and self.image.info.keys() & {"icc_profile", "srgb", "gamma"}
+        return Raster(values, alpha, bits=16 if edited else None)
 
     def _coded_colours(self) -> ColourSpace | None:
         """A PNG's or an AVIF's tag of ITU-T H.273 numbers, which Pillow does not report."""

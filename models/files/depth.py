@@ -9,7 +9,7 @@ from PIL import Image
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.maps import read_map
-from hopmix.models.files.open import MAX_PIXELS
+from hopmix.models.files.open import DEPTH_FORMATS, MAX_PIXELS
 
 Depth = NDArray[np.float32]
 """H×W in metres, with 0 for a hole."""
@@ -36,7 +36,7 @@ def read_depth(
     span: Span | None = None,
 ) -> tuple[Depth, float]:
     """The map and its unit, which if not given is millimetres for integers, metres for floats."""
-    raster = read_map(file, max_pixels, NAMES, _A_PICTURE)
+    raster = read_map(file, max_pixels, DEPTH_FORMATS, NAMES, _A_PICTURE)
     values = raster.values[..., 0]
     repeated = values.itemsize > 1 and all(
         np.array_equal(band, values, equal_nan=True)

@@ -39,6 +39,7 @@ def used_range(raster: Raster) -> Window:
     (_, white), values = full_range(raster), measured(raster)
     if not is_deep(raster) or not values.size:
         return 0, white
+    most = 14 if values.shape[1] == 1 else 12  # a colour photo may well be a quarter as bright
     low, high = values.min(), values.max()
     slack = 0.1 * (white == 1)  # resampled floats overshoot a little
     if not -slack <= low <= high <= white + slack:
@@ -46,7 +47,12 @@ def used_range(raster: Raster) -> Window:
             f"the image holds values from {low:g} to {high:g}, outside 0 to {white}, so its black "
             "and white are unknown: save it in 8 or 16 unsigned bits"
         )
-    if white != 65535 or high >= 1 << 14 or not (values[:: 1 + len(values) // 9999] % 257).any():
+    if (
+        raster.bits
+        or white != 65535
+        or high >= 1 << most
+        or not (values[:: 1 + len(values) // 9999] % 257).any()
+    ):
         return 0, white  # the last are 8 bits that were spread over 16, and are only dark
     return 0, next(2**bits - 1 for bits in SENSOR_BITS if high < 2**bits)
 

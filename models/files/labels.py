@@ -9,7 +9,7 @@ from PIL import Image
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.maps import read_map
-from hopmix.models.files.open import MAX_PIXELS, first_bytes
+from hopmix.models.files.open import LABEL_FORMATS, MAX_PIXELS, first_bytes
 from hopmix.models.files.raster import Raster
 
 Labels = NDArray[np.uint8]
@@ -40,14 +40,14 @@ _BLENDED = (
 
 
 def read_label_file(file: IO[bytes], max_pixels: int = MAX_PIXELS) -> Raster:
-    return read_map(file, max_pixels, NAMES, _LOSSY)
+    return read_map(file, max_pixels, LABEL_FORMATS, NAMES, _LOSSY)
 
 
 def read_labels(
     file: IO[bytes], colours: Colours, ignore: int | None, max_pixels: int = MAX_PIXELS
 ) -> Labels:
     raster, known = read_label_file(file, max_pixels), _pack(np.array(colours)).tolist()
-    if raster.values.shape[2] not in (1, 3) or (raster.values.shape[2] == 3 and raster.bits):
+    if raster.values.shape[2] not in (1, 3):
         raise InputError(f"the label map has {raster.values.shape[2]} bands: save it as {NAMES}")
     ids = _ids(raster, known, is_array=first_bytes(file).startswith((b"\x93NUMPY", b"PK")))
     unlabelled = np.isin(
@@ -56,7 +56,6 @@ def read_labels(
     if raster.alpha is not None:
         if not np.isin(raster.alpha, [0, 255]).all():
             raise InputError(f"the label map has partly transparent pixels. {_BLENDED}")
-        # A palette's transparent entry is still an id: tools use it to show the photo through.
         unlabelled |= (raster.alpha == 0) & (raster.palette is None)
     if not (valid := unlabelled | np.isin(ids, range(len(colours)))).all():
         raise InputError(
@@ -69,7 +68,7 @@ def read_labels(
 def _ids(raster: Raster, known: list[int], is_array: bool) -> NDArray[Any]:
     values, by_colour = raster.values[..., 0], _ids_by_colour(known)
     if raster.palette is not None:
-        return _of_palette(raster.palette, values, known)
+        return _of_palette(raster.palette, values, raster.alpha, known)
     if raster.values.shape[2] == 3:
         packed = _pack(raster.values >> 8 if raster.values.dtype == np.uint16 else raster.values)
         if raster.alpha is not None:
@@ -93,18 +92,36 @@ def _ids(raster: Raster, known: list[int], is_array: bool) -> NDArray[Any]:
     return values
 
 
-def _of_palette(palette: NDArray[np.uint8], indices: NDArray[Any], known: list[int]) -> Labels:
+def _of_palette(
+    palette: NDArray[np.uint8],
+    indices: NDArray[Any],
+    alpha: NDArray[np.uint8] | None,
+    known: list[int],
+) -> NDArray[Any]:
     """Optimisers renumber a palette and keep its colours, so colours decide wherever they can."""
-    used = np.flatnonzero(np.bincount(indices.ravel()))
-    seen, table = _pack(palette[used]).tolist(), np.arange(len(palette)).astype(np.uint8)
-    by_colour, distinct = _ids_by_colour(known), len(set(seen)) == len(seen)
-    # Black and white alone are how many tools show the ids 0 and 1.
-    telling = not {*seen} <= {BLACK, WHITE} or {*seen} <= {*known}
-    if distinct and telling and all(colour in by_colour for colour in seen):
-        table[used] = [by_colour[colour] for colour in seen]
-    elif distinct and telling and all(_is_grey_id(colour, len(known)) for colour in seen):
-        table[used] = [colour // GREY_STEP for colour in seen]
-        _require_hard_edges(table[indices])
+    counts = np.bincount((indices if alpha is None else indices[alpha > 0]).ravel())
+    used, by_colour = np.flatnonzero(counts), _ids_by_colour(known)
+    seen = dict(zip(used.tolist(), _pack(palette[used]).tolist(), strict=True))
+    colours, table = set(seen.values()), np.full(len(palette), UNLABELLED, np.uint8)
+    # Black and white alone say little, since many tools show the ids 0 and 1 in them.
+    telling = {i: c for i, c in seen.items() if c in known and c not in (BLACK, WHITE)}
+    moved = sum(counts[index] for index, colour in telling.items() if by_colour[colour] != index)
+    distinct = len(colours) == len(seen)
+    if distinct and colours <= {BLACK, WHITE} and len(known) == 2 and not colours <= set(known):
+        table[used] = [colour == WHITE for colour in seen.values()]
+    elif moved > counts.sum() / 20 or (distinct and colours <= set(known)):
+        if strays := [f"#{colour:06x}" for colour in colours if colour not in by_colour]:
+            raise InputError(
+                f"the label map is in the model's colours, but also has {_some(strays)}. {_BLENDED}"
+            )
+        table[used] = [by_colour[colour] for colour in seen.values()]
+    elif distinct and colours - {BLACK, WHITE} and all(_is_grey_id(c, len(known)) for c in colours):
+        table[used] = [colour // GREY_STEP for colour in seen.values()]
+        _require_hard_edges(table.take(indices))
+    elif distinct and telling and colours <= by_colour.keys():
+        table[used] = [by_colour[colour] for colour in seen.values()]
+    else:
+        return indices  # a transparent entry is then still an id, through which a photo shows
     return table.take(indices)
 
 

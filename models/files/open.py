@@ -14,7 +14,14 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from hopmix.models.errors import InputError, TooManyPixels, UnsupportedFormat
-from hopmix.models.files.arrays import ExrDecoder, NpyDecoder, NpzDecoder, PgmDecoder
+from hopmix.models.files.arrays import (
+    DEPTH_NAME,
+    LABELS_NAME,
+    ExrDecoder,
+    NpyDecoder,
+    NpzDecoder,
+    PgmDecoder,
+)
 from hopmix.models.files.decoders import DAMAGE, Decoder, HeifDecoder, PillowDecoder
 from hopmix.models.files.tiff import TiffDecoder
 
@@ -33,13 +40,19 @@ PHOTO_FORMATS: Formats = {
     rb"BM.*\0": partial(PillowDecoder, BmpImageFile),  # and not a note that begins "BMI"
     rb"GIF8": partial(PillowDecoder, GifImageFile),
 }
-MAP_FORMATS: Formats = {
-    **PHOTO_FORMATS,
-    rb"\x93NUMPY": NpyDecoder,
-    rb"PK\x03\x04.*\.npy": NpzDecoder,
-    rb"v/1\x01": ExrDecoder,
-    rb"P[25]\s": PgmDecoder,
-}
+
+
+def _map_formats(name: str) -> Formats:
+    arrays: Formats = {
+        rb"\x93NUMPY": NpyDecoder,
+        rb"PK\x03\x04.*\.npy": partial(NpzDecoder, name),
+        rb"v/1\x01": partial(ExrDecoder, name),
+        rb"P[25]\s": PgmDecoder,
+    }
+    return {**PHOTO_FORMATS, **arrays}
+
+
+DEPTH_FORMATS, LABEL_FORMATS = _map_formats(DEPTH_NAME), _map_formats(LABELS_NAME)
 LFS_POINTER = rb"version https://git-lfs"
 _STRANGERS = {
     rb"[{\[]": "JSON (send the file's own bytes, not base64 or a URL)",
@@ -87,9 +100,11 @@ def opened(file: IO[bytes], max_pixels: int, formats: Formats, accepted: str) ->
 
 def pixels_in(file: IO[bytes]) -> int:
     """By its header. A file that will be refused before it is decoded has 0."""
-    with suppress(InputError), opened(file, MAX_PIXELS, MAP_FORMATS, "") as decoder:
-        return decoder.size[0] * decoder.size[1]
-    return 0
+    pixels, archive = 0, first_bytes(file).startswith(b"PK")  # which may hold a map of each kind
+    for formats in (DEPTH_FORMATS, LABEL_FORMATS)[: 1 + archive]:
+        with suppress(InputError), opened(file, MAX_PIXELS, formats, "") as decoder:
+            pixels = max(pixels, decoder.size[0] * decoder.size[1])
+    return pixels
 
 
 def _refusal(head: bytes, accepted: str) -> InputError:

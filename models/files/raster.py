@@ -35,7 +35,7 @@ class Raster:
     alpha: NDArray[np.uint8] | None = None
     """H×W. It is also 0 where the file has no data."""
     bits: int | None = None
-    """Of each integer, if the file says that it uses fewer than its type has."""
+    """The bits that each integer uses, if the file shows it."""
     palette: NDArray[np.uint8] | None = None
     """N×3, if the values are indices into it."""
     inverted: bool = False

@@ -2,18 +2,20 @@
 
 import io
 import math
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
+from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import COMPRESSION, DATATYPE, EXTRASAMPLE, FILETYPE, PHOTOMETRIC
 
 from hopmix.models.errors import InputError, TooLarge
 from hopmix.models.files.decoders import Decoder
 from hopmix.models.files.icc import ColourSpace
-from hopmix.models.files.raster import GeoTags, Raster
+from hopmix.models.files.raster import SIDEWAYS, GeoTags, Raster
 
 MAX_BYTES = 1 << 30
 """Once decoded. Many bands of wide numbers can pass this well within the limit on pixels."""
@@ -29,14 +31,15 @@ _LOSSY = {
     COMPRESSION.JPEG_LOSSY: "JPEG",
     COMPRESSION.WEBP: "WebP",
 }
-_COLOUR_BANDS = {
-    PHOTOMETRIC.MINISBLACK: 1,
-    PHOTOMETRIC.MINISWHITE: 1,
-    PHOTOMETRIC.PALETTE: 1,
-    PHOTOMETRIC.RGB: 3,
-    PHOTOMETRIC.YCBCR: 3,
-    PHOTOMETRIC.SEPARATED: 4,
-}
+_PLAIN_COLOURS = {
+    PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.PALETTE, PHOTOMETRIC.RGB,
+    PHOTOMETRIC.SEPARATED,
+}  # fmt: skip
+_PLAIN_CODECS = {
+    COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE,
+    COMPRESSION.PACKBITS, COMPRESSION.LZMA, COMPRESSION.ZSTD,
+}  # fmt: skip
+"""With any other, a strip has a size of its own, which tifffile would believe however large."""
 
 
 class TiffDecoder(Decoder):
@@ -49,7 +52,11 @@ class TiffDecoder(Decoder):
         self.page = page = self.pages[0]
         self.size, self.lossy = (page.imagewidth, page.imagelength), _LOSSY.get(page.compression)
         self.orientation = int(page.tags.valueof("Orientation", 1))
-        self.colours = ColourSpace(page.iccprofile)
+        self.colours, self.file = ColourSpace(page.iccprofile), file
+        self.plain = page.photometric in _PLAIN_COLOURS and page.compression in _PLAIN_CODECS
+        if not self.plain:  # then Pillow reads it, and turns it upright as it does
+            self.size = self.size[::-1] if self.orientation in SIDEWAYS else self.size
+            self.orientation = 1
         self.geo_tags = tuple(
             (
                 tag.code,
@@ -62,26 +69,24 @@ class TiffDecoder(Decoder):
 
     def decode(self) -> Raster:
         page, pictures = self.page, self._pictures()
-        jpeg_rgb = page.photometric != PHOTOMETRIC.YCBCR or self.lossy
-        if page.photometric not in _COLOUR_BANDS or not jpeg_rgb:
-            model = getattr(page.photometric, "name", page.photometric)
-            raise InputError(f"the TIFF's colours are {model}: save it as RGB or grey")
-        if sum(max(p.nbytes, math.prod(p.chunks) * 8) for p in pictures) > MAX_BYTES:
+        masks = [each for each in self.pages if each.subfiletype == FILETYPE.MASK][:1]
+        if sum(max(p.nbytes, math.prod(p.chunks) * 8) for p in pictures + masks) > MAX_BYTES:
             raise TooLarge("the TIFF holds over 1 GiB of values: crop it, or save fewer bands")
-        bands = [self._read(each) for each in pictures]
+        bands = [self._read(each) for each in pictures] if self.plain else [self._by_pillow()]
         values = self._in_colour_order(np.concatenate(bands, 2)) if bands[1:] else bands[0]
         if values.dtype.kind not in "fiu":
             raise InputError(f"the TIFF holds {values.dtype.name}: save integers or floats")
         values, alpha = self._split_alpha(values)
-        if (valid := self._valid(values)) is not None:
+        if (valid := self._valid(values, masks)) is not None:
             alpha = valid * np.uint8(255) if alpha is None else valid * alpha
         narrow = values.dtype.kind == "u" and page.bitspersample < 8 * values.itemsize
+        edited = values.dtype == np.uint16 and page.iccprofile  # so it uses its whole range
         return Raster(
             values,
             alpha,
-            bits=page.bitspersample if narrow else None,
+            bits=page.bitspersample if narrow or edited else None,
             palette=_palette(page) if page.photometric == PHOTOMETRIC.PALETTE else None,
-            inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
+            inverted=page.photometric == PHOTOMETRIC.MINISWHITE and self.plain,
             cmyk=page.photometric == PHOTOMETRIC.SEPARATED,
             geo_tags=self.geo_tags,
         )
@@ -103,12 +108,21 @@ class TiffDecoder(Decoder):
         """H×W×C, however the bands are stored."""
         if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > self.length:
             raise ValueError("it ends before its pixels do")
+        if page.compression not in _PLAIN_CODECS:
+            raise ValueError("its pages are compressed in different ways")
         planes, depth, height, width, samples = page.shaped
         if depth > 1:
             raise InputError("the TIFF is a volume: save one slice to a file")
         values = page.asarray(maxworkers=1).reshape(planes, height, width, samples)
         values = np.moveaxis(values[..., 0], 0, 2) if planes > 1 else values[0]
         return values.astype(np.uint8) if values.dtype == bool else values  # type: ignore[no-any-return]
+
+    def _by_pillow(self) -> NDArray[Any]:
+        self.file.seek(0)
+        image = TiffImageFile(self.file)
+        converted = image.convert("RGB") if image.mode in ("YCbCr", "LAB") else image
+        values = np.atleast_3d(np.asarray(converted))
+        return (values != 0).astype(np.uint8) if image.mode == "1" else values
 
     def _in_colour_order(self, channels: NDArray[Any]) -> NDArray[Any]:
         """An ImageJ composite shows each channel in a colour of its own, often blue first."""
@@ -123,27 +137,38 @@ class TiffDecoder(Decoder):
         marked = kind in (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
         if not marked or values.shape[2] == self.wanted_bands:
             return values, None
-        opaque = 1 if values.dtype.kind == "f" else 2**self.page.bitspersample - 1
-        opacity = np.nan_to_num(values[..., -1] / np.float32(opaque)).clip(0, 1)
-        if is_picture(opacity):
-            return values, None
-        colours = values[..., :-1]
-        if kind == EXTRASAMPLE.ASSOCALPHA:  # its colours were multiplied by it
-            colours = (colours / opacity[..., None].clip(1e-6)).clip(0, opaque).astype(values.dtype)
-        return colours, (255 * opacity).round().astype(np.uint8)
-
-    def _valid(self, values: NDArray[Any]) -> NDArray[np.bool] | None:
-        """Where it has data, by its no-data value and its mask, or None if it has everywhere."""
-        empty = np.zeros(values.shape[:2], bool)
-        tagged = [self.page.nodata] if "GDAL_NODATA" in self.page.tags else []
-        with np.errstate(over="ignore"):
-            for value in (*tagged, *(USUAL_NO_DATA if values.dtype.kind != "u" else ())):
-                # A real pixel may be 0 in some bands, but is negative in none.
-                empty |= (values == value).any(2) if value < 0 else (values == value).all(2)
+        if values.shape[2] == 1:
+            raise ValueError("its only band is transparency")
+        colours, band, opaque = values[..., :-1], values[..., -1], 2.0**self.page.bitspersample - 1
         if values.dtype.kind == "f":
+            opaque = 1
+        elif values.dtype == np.uint16 and values.max() < 1 << 12:  # a sensor's 12 bits
+            opaque = (1 << 12) - 1
+        if is_picture(band[:: 1 + len(band) // 256] / np.float32(opaque)):
+            return values, None
+        alpha = np.empty(band.shape, np.uint8)
+        colours = np.array(colours) if kind == EXTRASAMPLE.ASSOCALPHA else colours
+        for rows in (np.s_[top : top + STRIP_ROWS] for top in range(0, len(band), STRIP_ROWS)):
+            opacity = np.nan_to_num(band[rows] / np.float32(opaque)).clip(0, 1)
+            alpha[rows] = np.rint(255 * opacity)
+            if kind == EXTRASAMPLE.ASSOCALPHA:  # its colours were multiplied by it
+                colours[rows] = (colours[rows] / opacity[..., None].clip(1e-6)).clip(0, opaque)
+        return colours, alpha
+
+    def _valid(self, values: NDArray[Any], masks: list[Any]) -> NDArray[np.bool] | None:
+        """Where it has data, by its no-data value and its mask, or None if it has everywhere."""
+        empty, kind = np.zeros(values.shape[:2], bool), values.dtype.kind
+        marks: list[float] = [*USUAL_NO_DATA] if kind != "u" else []
+        with suppress(ValueError):  # tifffile's own reading gives 0 for a type's largest value
+            marks.append(float(self.page.tags.valueof("GDAL_NODATA", "").replace(",", ".")))
+        with np.errstate(over="ignore"):
+            for mark in marks:
+                # A real pixel may be 0 or white in some bands, but is negative in none.
+                empty |= (values == mark).any(2) if mark < 0 else (values == mark).all(2)
+        if kind == "f":
             empty |= ~np.isfinite(values).all(2)
-        for page in self.pages:
-            if page.subfiletype == FILETYPE.MASK and page.shape == empty.shape:
+        for page in masks:
+            if page.shape == empty.shape and page.compression in _PLAIN_CODECS:
                 empty |= self._read(page)[..., 0] == 0
         return ~empty if empty.any() else None
 
@@ -151,14 +176,17 @@ class TiffDecoder(Decoder):
 def write_tiff(
     values: NDArray[Any], alpha: NDArray[np.uint8] | None = None, geo_tags: GeoTags = ()
 ) -> bytes:
-    """H×W×C values, uncompressed. Transparency becomes a mask, so that it adds no band."""
+    """H×W×C values, uncompressed. Hard transparency becomes a mask, so that it adds no band."""
     tags = [(code, kind, len(v), _tag_value(kind, v), True) for code, kind, v in geo_tags]
-    bands = values.shape[2]
+    bands, extra = values.shape[2], None
+    if alpha is not None and values.dtype == np.uint8 and bands == 3 and (alpha % 255).any():
+        values, alpha, extra = np.dstack([values, alpha]), None, [EXTRASAMPLE.UNASSALPHA]
     with tifffile.TiffWriter(file := io.BytesIO()) as pages:
         pages.write(
             values if bands > 1 else values[..., 0],
             photometric="rgb" if bands == 3 else "minisblack",
             planarconfig="contig" if bands > 1 else None,
+            extrasamples=extra,
             rowsperstrip=STRIP_ROWS,
             extratags=tags,
             metadata=None,
@@ -185,9 +213,12 @@ def is_picture(opacity: NDArray[np.floating]) -> bool:
     if rows.shape[1] < 3 or between.sum() <= np.count_nonzero(rows) / 2:
         return False
     roughness = np.abs(np.diff(rows, 2))[between[:, 1:-1]]
-    return bool(roughness.size and roughness.mean() > 1.5 / 255 * rows.max() ** 0.5)
+    return bool(roughness.size and roughness.mean() > 3 / 255 * rows.max())
 
 
 def _palette(page: Any) -> NDArray[np.uint8]:
-    levels = page.colormap.T
-    return (levels >> 8 if levels.max() > 255 else levels).astype(np.uint8)  # type: ignore[no-any-return]
+    if np.shape(page.colormap)[:-1] != (3,) or page.dtype.kind not in "ub":
+        raise ValueError("its palette is not one")
+    levels = page.colormap.T[: 2**page.bitspersample]
+    levels = np.pad(levels, [(0, 2 ** min(16, page.bitspersample) - len(levels)), (0, 0)])
+    return (levels >> 8 if levels.max() > 255 else levels).astype(np.uint8)

@@ -320,3 +320,22 @@ def test_a_renumbered_palette_is_read_by_its_colours(order, format, grey):
 @pytest.mark.parametrize("unlabelled", [-1, -100])
 def test_negative_ids_are_unlabelled(unlabelled):
     assert labels_of(saved(np.array([[unlabelled, 2]]), "NPY")).tolist() == [[255, 2]]
+
+
+def test_one_odd_entry_does_not_make_a_renumbered_palette_read_by_index():
+    def with_entry(colour, **options):
+        (indices := 3 - IDS)[0, 0] = 3
+        image = Image.fromarray(indices)
+        image.putpalette(np.array([*SEG.colours[:0:-1], colour], "u1").tobytes())
+        return labels_of(saved(image, **options))
+
+    assert (with_entry(SEG.colours[1])[1:] == IDS[1:]).all()
+    assert with_entry((9, 9, 9), transparency=3)[0, :2].tolist() == [255, IDS[0, 1]]
+    with pytest.raises(InputError, match="also has #090909"):
+        with_entry((9, 9, 9))
+
+
+def test_each_kind_of_map_is_taken_from_an_archive_by_its_own_name():
+    data = archive(depth=METRES, semantic=IDS, mask=IDS > 1)
+    assert (depth_of(data) == METRES).all()
+    assert (labels_of(data) == IDS).all()

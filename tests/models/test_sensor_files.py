@@ -13,7 +13,7 @@ from PIL import Image
 from harness.serving import psnr, saved
 from harness.toys import photo
 from hopmix.models.errors import InputError, TooLarge
-from hopmix.models.files.photos import read_photo
+from hopmix.models.files.photos import encode, read_photo
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
 from tests.models.test_images import png, read, tiff
@@ -154,3 +154,44 @@ read_photo(file)
 assert state() == before
 """
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mark"),
+    [("i2", 32767), ("f4", -3.4028234663852886e38), ("f4", 3.4028234663852886e38), ("u1", 255)],
+)
+def test_a_no_data_value_at_the_end_of_its_type_hides_only_itself(dtype, mark):
+    data = tiff(np.array([[0, 1, mark]], dtype), extratags=[(42113, "s", 0, repr(mark), True)])
+    assert read(data).alpha.tobytes() == b"\xff\xff\0"
+    assert read(tiff(np.zeros((2, 2), "u1"), extratags=NO_DATA)).alpha is None
+
+
+def test_twelve_bit_alpha_is_opaque_and_twelve_bit_infrared_is_not_alpha():
+    def with_band(band):
+        return tiff(np.dstack([RGB, band]).astype("u2") * 16, photometric="rgb", extrasamples=[2])
+
+    assert psnr(read(with_band(np.full(RGB.shape[:2], 255))).image, RGB) > 40
+    with pytest.raises(InputError, match="4 bands"):
+        read(with_band(np.random.default_rng(0).normal(120, 15, RGB.shape[:2])))
+
+
+def test_a_dim_16_bit_colour_photo_is_not_brightened():
+    assert psnr(read(tiff(RGB * np.uint16(60), photometric="rgb")).image, RGB * (60 / 257)) > 45
+
+
+@pytest.mark.parametrize(("mode", "compression"), [("YCbCr", "tiff_lzw"), ("RGB", "jpeg")])
+def test_tiffs_that_are_not_plain_rgb(mode, compression):
+    assert psnr(read(saved(photo().convert(mode), "TIFF", compression=compression)).image, RGB) > 30
+
+
+def test_a_strip_cannot_be_larger_than_its_tiff_says():
+    data, size = tiff(RGB[:16, :16], compression="jpeg"), struct.pack(">2H", 16, 16)
+    with pytest.raises(InputError, match="damaged"):
+        read(data.replace(b"\x08" + size, b"\x08" + struct.pack(">2H", 20000, 20000)))
+
+
+def test_a_tiff_frame_keeps_soft_transparency():
+    fade = np.broadcast_to(np.linspace(0, 255, 96), RGB.shape[:2]).astype("u1")
+    assert (
+        np.asarray(read(encode(Image.fromarray(np.dstack([RGB, fade])), "tiff")).alpha) == fade
+    ).all()

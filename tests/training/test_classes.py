@@ -112,3 +112,17 @@ def test_an_output_folder_among_the_maps_is_refused(rooms, capsys):
     assert main(["train", "mixmatch", str(rooms), "--out", str(rooms / "rgb-seg/rgb/run")]) == 1
     assert "lies among the images" in capsys.readouterr().err
     assert not (rooms / "rgb-seg/rgb/run").exists()
+
+
+def test_two_class_masks_in_a_palette_or_in_two_conventions(rooms):
+    def white_first(ids, _):
+        image = Image.fromarray((ids != 1).astype("u1"))
+        image.putpalette([255] * 3 + [0] * 3)
+        return image
+
+    name_classes(rooms, ["background", "wall"])
+    rewrite(rooms, white_first)
+    assert (load(rooms)[1] == (TRUTH == 1)).all()
+    rewrite(rooms, lambda ids, number: ids * np.uint8(255 if number else 1))
+    with pytest.raises(InputError, match="0 and 1, and some 0 and 255"):
+        load(rooms)

@@ -70,7 +70,7 @@ def test_with_no_flag_but_out_it_learns_both_ways_and_says_so(train, trained, do
         assert sign * (change[:, 2] - change[:, 0]).mean() > 0.15
     shutil.copytree(trained, longer := trained.with_name("longer"))
     assert train(longer, domains, "--steps=31") == 0
-    assert "of the gap is closed" in capsys.readouterr().out
+    assert "the gap closed is" in capsys.readouterr().out
 
 
 def test_a_loaded_module_gives_the_frames_that_the_client_does(trained):

@@ -129,18 +129,30 @@ def test_the_model_kept_is_the_best_on_held_out_images(train, tmp_path, monkeypa
 
 
 def test_a_finished_run_can_keep_any_review_instead(train, tmp_path, monkeypatch, capsys):
-    merits, review, digests = iter([1, 3, 2, 0]), HopperTrainer.review, set()
+    merits, review, digests = iter([1, 3, 2, 0, -1]), HopperTrainer.review, set()
     monkeypatch.setattr(
         HopperTrainer, "review", lambda self: replace(review(self), merit=next(merits))
     )
     assert main(train("out", "--steps", 4)) == 0
-    for flags, step in [(["--keep=last"], 4), (["--keep=3"], 3), ([], 3), (["--keep=best"], 2)]:
+    weights.save(
+        tmp_path / "out", (model := toys.with_finder(weights.load(tmp_path / "out"))).card, model
+    )
+    for flags, step in [
+        (["--keep=last"], 4),
+        (["--keep=3"], 3),
+        (["--steps=4"], 3),
+        (["--keep=best"], 2),
+    ]:
         assert main(train("out", *flags)) == 0
         digests.add((card := weights.load(tmp_path / "out").card).digest)
-        assert card.training.steps == step
+        assert (card.training.steps, card.finder) == (step, model.card.finder)
     assert len(digests) == 3
     assert main(train("out", "--keep=9")) == 1
     assert "reviewed are 1, 2, 3, 4" in capsys.readouterr().err
+    assert main(train("out", "--keep=4")) == 0
+    shutil.rmtree(tmp_path / "out/reviews")
+    assert main(train("out", "--steps=5")) == 0
+    assert folders.read_card(tmp_path / "out").training.steps == 4
 
 
 def test_a_model_that_only_copies_says_so(train, capsys):
@@ -285,8 +297,12 @@ def test_repeating_an_interrupted_overwrite_resumes_it(train, tmp_path, monkeypa
     assert folders.read_card(tmp_path / "out").training.run == run
     assert (second := interrupted(command)) != run  # a finished run is overwritten, as asked
     toys.photo().save(tmp_path / "data/trainA/0.png")
-    assert main(command) == 0  # and so is one of other data
-    assert folders.read_card(tmp_path / "out").training.run != second
+    assert main(command) == 1
+    assert "has other data" in capsys.readouterr().err
+    assert folders.read_card(tmp_path / "out").training.run == second
+    run = interrupted(in_place := [*command, "--from", str(tmp_path / "out")])
+    assert main(in_place) == 0
+    assert folders.read_card(tmp_path / "out").training.run == run
 
 
 def test_extending_a_run_keeps_the_users_edits_to_its_card(train, tmp_path):
@@ -300,6 +316,9 @@ def test_extending_a_run_keeps_the_users_edits_to_its_card(train, tmp_path):
     assert (edits | {"quality": {}}).items() <= now.items()
     assert (now["training"]["terms"], now["training"]["steps"]) == ("CC BY", 2)
     assert weights.load(tmp_path / "out").card.digest != card["digest"]
+    path.write_text(typo := json.dumps(now | {"licence": "mine"}))
+    assert main(train("out", "--steps", 3)) == 1  # it will not touch a card that it cannot read
+    assert path.read_text() == typo
 
 
 @pytest.mark.parametrize("kib", [30, 120], ids=["the decoded data", "the checkpoint"])

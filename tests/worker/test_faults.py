@@ -81,6 +81,12 @@ def test_a_job_that_a_dead_worker_had_only_just_taken_is_run(parts):
     assert names(sse(http.get(f"{job}/events").text)) == ["start", 1, 2, 3, "done"]
 
 
+def test_the_id_of_a_job_that_expired_in_the_queue_is_dropped(parts):
+    start(parts)
+    (queue := open_queue(parts.redis)).push_job_id("expired")
+    wait_for(lambda: not parts.redis.exists(queue.key, queue.intermediate_queue_key), 10)
+
+
 def test_a_job_that_kills_every_worker_fails_and_takes_no_other(parts):
     def restarted_until(done):
         for index, worker in enumerate(parts.workers):

@@ -1,5 +1,6 @@
 """Putting one GANHopper model together from parts that were trained apart."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,10 @@ def with_finder(
         donor = start.model or load_hopper(out)
         if set(donor.card.domains) == set(card.domains):
             spec, finder = donor.card.finder, donor.finder
+    elif card.training.run:
+        with suppress(InputError):  # the run of its finder may have been deleted
+            if (own := load_hopper(out)).card.training.run == card.training.run:
+                spec, finder = own.card.finder, own.finder
     if finder and not card.is_rgb8:
         raise InputError(f"{out} has a finder, which only a model of 8-bit RGB can use")
     if not finder:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from hopmix.models.errors import InputError
 from hopmix.models.files.labels import ALSO_UNLABELLED, UNLABELLED, read_label_file
+from hopmix.models.files.resize import Map
 from hopmix.models.modalities import Categorical
 from hopmix.models.modalities.categorical import Colour, default_colours
 from hopmix.models.schema import validated
@@ -37,7 +38,11 @@ def with_classes(modality: Categorical, data: Path, revision: int) -> Categorica
     if len(classes) < 2:
         raise InputError(f"{data} names {len(classes)} classes, and at least two are needed")
     ignore = 0 if modality.ignore is None and names_no_class(classes[0]) else modality.ignore
-    own = [colours[name] for name in classes] if colours.keys() >= set(classes) else None
+    if revision > 1 and len(set(classes)) < len(classes):
+        raise InputError(f"{data} names the class {max(classes, key=classes.count)!r} twice")
+    if colours and not modality.colours and (lacking := [c for c in classes if c not in colours]):
+        raise InputError(f"{labelmaps[0]} has no line for the class {lacking[0]!r}: add one")
+    own = [colours[name] for name in classes] if colours and not modality.colours else None
     chosen = modality.colours or own or default_colours(len(classes), ignore)
     return validated(Categorical, {"classes": classes, "colours": chosen, "ignore": ignore})
 
@@ -92,6 +97,8 @@ def _read_labelmap(path: Path) -> dict[str, Colour]:
         if not found or found[1] in colours:
             raise InputError(f"{path}, line {number}: give each class once, as name:red,green,blue")
         colours[found[1]] = int(found[2]), int(found[3]), int(found[4])
+    if not colours:
+        raise InputError(f"{path} names no class: give each as name:red,green,blue")
     return colours
 
 
@@ -100,6 +107,14 @@ def is_binary_mask(modality: Categorical, counts: NDArray[np.int64]) -> bool:
     return (
         modality.channels == 2 and modality.ignore is None and counts[1] == 0 < counts[UNLABELLED]
     )
+
+
+def require_one_convention(name: str, modality: Categorical, maps: Iterable[Map]) -> None:
+    """Stop if some masks of two classes seem to be 0 and 1, and the others 0 and 255."""
+    if modality.channels == 2 and modality.ignore is None:
+        kinds = {(bool((ids == 1).any()), bool((ids == UNLABELLED).any())) for ids in maps}
+        if kinds >= {(True, False), (False, True)} and (True, True) not in kinds:
+            raise InputError(f"some maps of {name} are 0 and 1, and some 0 and 255: save all alike")
 
 
 def check_shares(

@@ -102,6 +102,9 @@ def load_dataset(
         if classes.is_binary_mask(modality, counts) and modality.colours != BLACK_AND_WHITE:
             masks = {name: modality.model_copy(update={"colours": BLACK_AND_WHITE})}
             return load_dataset(data, {**known, **masks}, largest, disk_cache, revision, absent)
+        classes.require_one_convention(
+            name, modality, (s.maps[name] for s in every if name in s.maps)
+        )
         paths = (scene.paths[name] for scene in every if name in scene.paths)
         require_none(classes.renumbered_palettes(paths, modality))
         classes.check_shares(name, modality, counts, absent)

@@ -59,9 +59,9 @@ def review_destinations(
                 1e-6, (truths - truths.mean((0, 2, 3), True)).abs().mean().item()
             )
         merits[model.card.domains[target]] = merit
-    measure = "of the error is gone" if paired else "of the gap is closed"
+    measure = "the error removed is" if paired else "the gap closed is"
     shares = " and ".join(f"{merit:.0%} toward {name}" for name, merit in merits.items())
-    summary, warning = f"on held-out photos, {shares} {measure}", None
+    summary, warning = f"on held-out photos, {measure} {shares}", None
     if stuck := [name for name, merit in merits.items() if merit < LEARNING]:
         warning = (
             f"the model is not learning to move toward {' or '.join(stuck)}. Look at samples/: if "

@@ -127,7 +127,8 @@ def is_unfinished(out: Path, command: str) -> bool:
     """Whether this very command began the run in `out`, and was cut short."""
     with suppress(InputError):
         position = position_in(out)
-        return bool(position and position.command == command and 0 < position.progress < 1)
+        if position and 0 < position.progress < 1:
+            return (position.command or read_any_card(out).training.command) == command
     return False
 
 

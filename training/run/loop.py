@@ -89,7 +89,7 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
                 position.keep == "last" and position.steps not in position.merits
             ):
                 _review(trainer, run, position, progress_log)
-            _adopt(run.out, position)
+            _adopt(run, position)
         if changed:
             checkpoint.save(run.out, trainer, position)
     if first:
@@ -133,20 +133,19 @@ def _claim(run: Run, stack: ExitStack) -> Position:
     position = found or Position(
         secrets.token_hex(8), card.digest if card else None, command=run.provenance.command
     )
-    unarchived = found and not found.merits and reviews.archive_current(out, found.run)
-    if unarchived and position.merit is not None:
-        position.merits[unarchived] = position.merit
-    if run.keep is not None:
-        position.keep = run.keep
-    elif isinstance(position.keep, int) and (run.minutes or run.steps):
-        position.keep = "best"  # a run that is extended is meant to replace that review
-    if isinstance(position.keep, int):
-        reviews.chosen(position.merits, position.keep)
+    if found:
+        reviews.reconcile(out, found.run, position.merits, found.merit)
     position.preset, position.start = run.preset, run.start
     if run.minutes or run.steps:
         position.budget_minutes, position.budget_steps = run.minutes, run.steps
     elif not found:
         position.budget_minutes = DEFAULT_MINUTES
+    if run.keep is not None:
+        position.keep = run.keep
+    elif isinstance(position.keep, int) and position.progress < 1:
+        position.keep = "best"  # a run that is extended is meant to replace that review
+    if isinstance(position.keep, int):
+        reviews.chosen(position.merits, position.keep)
     return position
 
 
@@ -178,22 +177,23 @@ def _review(trainer: Trainer, run: Run, position: Position, progress_log: Progre
         tqdm.write(f"At step {position.steps}, {review.summary}")
     if review.warning and (position.progress >= PATIENCE or minutes >= PATIENCE_MINUTES):
         tqdm.write(f"At step {position.steps}, {review.warning}")
-    card, network = run.complete(*trainer.export())
+    card, network = trainer.export()
     spent = run.provenance.model_copy(
         update={"run": position.run, "steps": position.steps, "minutes": minutes}
     )
     folder = reviews.folder_of(run.out, position.steps)
     weights.save(folder, card.model_copy(update={"training": spent}), network)
     position.merits[position.steps] = review.merit if math.isfinite(review.merit) else -math.inf
-    _adopt(run.out, position)
+    _adopt(run, position)
 
 
-def _adopt(out: Path, position: Position) -> None:
+def _adopt(run: Run, position: Position) -> None:
     """Make the review that the user wants the model in `out`, unless it is that already."""
-    step = reviews.chosen(position.merits, position.keep)
+    out, step = run.out, reviews.chosen(position.merits, position.keep)
     with suppress(InputError):
         current = folders.read_any_card(out).training
         if (current.run, current.steps) == (position.run, step):
             return
     source = reviews.folder_of(out, step)
-    weights.copy(source, out, with_edits(out, folders.read_any_card(source)))
+    card, network = run.complete(folders.read_any_card(source), weights.load_network(source))
+    weights.save(out, with_edits(out, card), network)

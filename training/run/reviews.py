@@ -1,6 +1,8 @@
 """The model of each review, kept in `reviews/`, and the choice of one as the run's own."""
 
+import math
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,15 +17,19 @@ def folder_of(out: Path, step: int) -> Path:
     return out / "reviews" / f"step-{step:07}"
 
 
-def archive_current(out: Path, run: str) -> int | None:
-    """Copy the model in `out` among the reviews, which runs of version 0.1 did not keep."""
-    if not (out / folders.CARD_FILE).exists():
-        return None
-    card = folders.read_any_card(out)
-    if card.training.run != run:
-        return None
-    weights.copy(out, folder_of(out, card.training.steps), card)
-    return card.training.steps
+def reconcile(out: Path, run: str, merits: dict[int, float], own_merit: float | None) -> None:
+    """Bring `merits` in step with the reviews on disk, which the user may have deleted.
+
+    The model in `out` is one of them again. Version 0.1 kept no other, and gave it `own_merit`.
+    """
+    with suppress(InputError):
+        card = folders.read_any_card(out)
+        if card.training.run == run and not folder_of(out, card.training.steps).exists():
+            weights.copy(out, folder_of(out, card.training.steps), card)
+            merits.setdefault(card.training.steps, -math.inf if own_merit is None else own_merit)
+    for step in list(merits):
+        if not (folder_of(out, step) / folders.CARD_FILE).exists():
+            del merits[step]
 
 
 def chosen(merits: dict[int, float], keep: Keep) -> int:

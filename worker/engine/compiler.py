@@ -15,9 +15,9 @@ from hopmix.worker.engine.conversion import Graph, openvino
 
 MOST_SPARES = 4
 """Further copies of a network, of 8 MiB or so each, for concurrent passes of one shape."""
-SMALL_PIXELS, FEW_SHAPES = 200_000, 4
+SMALL_VALUES, FEW_SHAPES = 1_200_000, 4
 """A compiled graph keeps the buffers of its largest input, and kernels for each shape that it has
-met. Within these limits that memory is not worth taking back."""
+met. With fewer values in and out, and fewer shapes, that memory is not worth taking back."""
 QUIET_SECONDS = 10
 
 
@@ -35,8 +35,8 @@ class Runner:
         }
         self.idle: SimpleQueue[Any] = SimpleQueue()
         self.ready, self.growing = False, threading.Lock()
-        self.last_used: dict[torch.Size, float] = {}
-        """By the shape of the input."""
+        self.last_used: dict[tuple[torch.Size, int], float] = {}
+        """By the input's shape, and the number of values that went in and came out."""
 
     def warm(self) -> None:
         with self.growing:
@@ -60,7 +60,7 @@ class Runner:
     def shrink(self) -> bool:
         """Swap in a fresh copy if this one holds much memory for inputs that no longer come."""
         used, quiet = self.last_used.copy(), time.monotonic() - QUIET_SECONDS
-        large = [when for (n, _, h, w), when in used.items() if n * h * w > SMALL_PIXELS]
+        large = [when for (_, values), when in used.items() if values > SMALL_VALUES]
         stale = sum(when < quiet for when in used.values())
         if not ((large and max(large) < quiet) or stale > max(FEW_SHAPES, len(used) - stale)):
             return False
@@ -85,9 +85,11 @@ class Runner:
         }
         request = self.idle.get()
         try:
-            return [torch.from_numpy(result) for result in request.infer(inputs).to_tuple()]
+            results = [torch.from_numpy(result) for result in request.infer(inputs).to_tuple()]
+            values = sum(tensor.numel() for tensor in (*tensors, *results))
+            self.last_used[tensors[0].shape, values] = time.monotonic()
+            return results
         finally:
-            self.last_used[tensors[0].shape] = time.monotonic()
             self.idle.put(request)
 
 

@@ -14,10 +14,6 @@ from hopmix.worker.queue import keys
 MIN_VERSION = 6, 2, 0
 """The first with LMOVE, by which RQ takes a job without the risk of losing it."""
 
-# After a failover the old primary refuses writes, and a new connection finds the new one. Nothing
-# else is retried, since a command that was sent twice could enqueue or dequeue twice.
-_RETRY = NoBackoff(), 1, (ReadOnlyError,)
-
 _PROBES = [
     "DEL {}", "EVAL return 1 {}", "EXISTS {}", "EXPIRE {} 1", "GET {}", "GETRANGE {} 0 0",
     "HDEL {} a", "HGETALL {}", "HINCRBY {} a 1", "HINCRBYFLOAT {} a 1", "HSET {} a 1", "LLEN {}",
@@ -30,12 +26,15 @@ _PROBES = [
 
 
 def connect(url: str) -> redis.Redis:
-    return redis.Redis.from_url(url, retry=redis.retry.Retry(*_RETRY))
+    # No retries: a command that was sent twice could dequeue twice.
+    return redis.Redis.from_url(url, retry=redis.retry.Retry(NoBackoff(), 0))
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
     """Each open stream holds one of its connections in a blocking read."""
-    retry = redis.asyncio.retry.Retry(*_RETRY)
+    # After a failover the old primary refuses writes, and a new connection finds the new one.
+    # Nothing else is retried, since a command that was sent twice could enqueue twice.
+    retry = redis.asyncio.retry.Retry(NoBackoff(), 1, (ReadOnlyError,))
     return redis.asyncio.Redis.from_url(url, retry=retry, max_connections=1 << 16)
 
 

@@ -84,8 +84,12 @@ class WorkerLoop:
         self.running.clear()
         self.scheduler.clear()
         self.rq.abandon()
-        self.redis.connection_pool.disconnect(inuse_connections=False)
+        self._reconnect()
         time.sleep(1)
+
+    def _reconnect(self) -> None:
+        """After a failover, the open connections lead to a server that refuses every write."""
+        self.redis.connection_pool.disconnect(inuse_connections=False)
 
     def _take_jobs(self) -> None:
         """As many as are queued and fit. An idle worker waits a second for the first."""
@@ -192,9 +196,11 @@ class WorkerLoop:
         """Renew the leases from a thread, since one large hop can outlast them."""
         while True:
             self.watchdog.check()
-            with suppress(RedisError):  # the main thread reports it
+            try:
                 self._report(leaving=self.draining)
                 self.rq.rescue()
+            except RedisError:  # the main thread reports it
+                self._reconnect()
             if self.ended.wait(1):
                 return
 

@@ -117,7 +117,9 @@ class RqWorker(SimpleWorker):
         clock, dequeued = time.monotonic(), queue.intermediate_queue.get_job_ids()
         self.stranded = {job: self.stranded.get(job, clock) for job in dequeued}
         for job, since in self.stranded.items():
-            if clock - since > keys.LEASE_SECONDS / 2:
+            if not Job.exists(job, self.connection):  # it expired in the queue, and RQ left its id
+                queue.intermediate_queue.remove(job)
+            elif clock - since > keys.LEASE_SECONDS / 2:
                 self.hand_back(job)
 
 

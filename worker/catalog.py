@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 OLD_SECONDS = 600
 """How long a replaced or removed model stays loaded, for queued jobs that name its digest."""
-MOST_OLD = 3
+MOST_OLD = 1
 REPLACING_SECONDS = 60
 """How long a model that overrides a shipped one may be gone, while its successor is copied in."""
 MOST_RETRY_SECONDS = 30

@@ -15,6 +15,8 @@ FAINT, NEW_EDGE = 2.5, 12
 """Levels of contrast: one too low to say anything, and one that hides what was under it."""
 INTACT = 0.85
 """An edge with this much of its contrast left keeps all its detail."""
+UNRELATED, SAME = 0.75, 0.9
+"""Correlations between old and new edges, below and above which they count as each."""
 
 
 def carry_back(photo: Image.Image, box: Box, before: Image.Image, after: Image.Image) -> None:
@@ -57,9 +59,14 @@ def _kept(before: Image.Image, after: Image.Image) -> Image.Image:
     """
     old, new = (np.asarray(image.convert("L"), np.float32) for image in (before, after))
     old, new = (grey - _blurred(_blurred(grey)) for grey in (old, new))
-    survived = ((_blurred(old * new) + FAINT**2) / (_blurred(old * old) + FAINT**2)).clip(0, 1)
-    drawn = np.maximum(0, _blurred(new * new) - survived**2 * _blurred(old * old)) ** 0.5
+    was, both, now = (_blurred(product) for product in (old * old, old * new, new * new))
+    survived = ((both + FAINT**2) / (was + FAINT**2)).clip(0, 1)
+    drawn = np.maximum(0, now - survived**2 * was) ** 0.5
     kept = (survived / INTACT).clip(0, 1) ** 3 * np.exp(-((drawn / NEW_EDGE) ** 4))
+    # Where only the light or the contrast has changed, the detail follows the contrast.
+    correlation = (both + FAINT**2) / np.sqrt((was + FAINT**2) * (now + FAINT**2))
+    same_edges = ((correlation - UNRELATED) / (SAME - UNRELATED)).clip(0, 1)
+    kept = np.maximum(kept, same_edges * survived)
     # An edge's detail lies on both sides of it.
     return _image(255 * kept + 0.5).filter(ImageFilter.MinFilter(3)).filter(ImageFilter.BoxBlur(1))
 

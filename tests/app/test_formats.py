@@ -131,6 +131,20 @@ def test_what_stays_keeps_its_detail_and_what_goes_leaves_no_ghost():
     assert np.abs(result[150:550, 150:550] - 190).max() <= 12
 
 
+@pytest.mark.parametrize("gain", [0.5, 1.3])
+def test_a_change_of_light_keeps_the_photos_edges(gain):
+    def graded(image):
+        return image.point(lambda level: gain * (level - 128) + 128)
+
+    def edge_energy(image):
+        return np.square(np.diff(np.asarray(image.convert("L"), float))).sum()
+
+    with Image.open(toys.CAT) as cat:
+        photo, before = cat.copy(), cat.resize((113, 75))
+        carry_back(photo, (0, 0, *photo.size), before, graded(before))
+        assert edge_energy(photo) > 0.9 * min(edge_energy(cat), edge_energy(graded(cat)))
+
+
 @pytest.mark.parametrize(
     ("query", "words"),
     [

@@ -70,7 +70,7 @@ def _checked_steps(values: NDArray[Any], units_per_meter: float | None) -> NDArr
     """Refuse integers whose steps show that they are not millimetres, unless the unit is given."""
     if units_per_meter not in (None, SUN):
         return values
-    levels = np.unique(_sample(values))
+    levels = np.unique(_sample(values, SAMPLE // 16))
     levels = levels[(levels > 0) & (levels < SATURATED)]
     # SUN RGB-D moves the top three bits to the bottom, and up to 16 m two of them are 0.
     rotated = len(levels) >= MANY_VALUES and not (levels & 6).any()
@@ -125,8 +125,8 @@ def check_depth(depth: Depth, span: Span | None, units: float, stated: bool) -> 
     )
 
 
-def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    stride = max(1, math.isqrt(values.size // SAMPLE))
+def _sample(values: NDArray[Any], count: int = SAMPLE) -> NDArray[Any]:
+    stride = max(1, math.isqrt(values.size // count))
     return sample if (sample := values[::stride, ::stride]).any() else values
 
 

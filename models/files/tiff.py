@@ -70,7 +70,9 @@ class TiffDecoder(Decoder):
     def decode(self) -> Raster:
         page, pictures = self.page, self._pictures()
         masks = [each for each in self.pages if each.subfiletype == FILETYPE.MASK][:1]
-        if sum(max(p.nbytes, math.prod(p.chunks) * 8) for p in pictures + masks) > MAX_BYTES:
+        if any(math.prod(p.chunks) > max(4 * p.size, 1 << 24) for p in pictures + masks):
+            raise ValueError("its tiles are far larger than its picture")
+        if sum(each.nbytes for each in pictures + masks) > MAX_BYTES:
             raise TooLarge("the TIFF holds over 1 GiB of values: crop it, or save fewer bands")
         bands = [self._read(each) for each in pictures] if self.plain else [self._by_pillow()]
         values = self._in_colour_order(np.concatenate(bands, 2)) if bands[1:] else bands[0]

@@ -104,6 +104,11 @@ def test_a_tiff_of_too_many_bytes_is_refused_by_its_header():
         read(small)
 
 
+def test_the_limit_on_a_tiff_counts_its_real_bytes(monkeypatch):
+    monkeypatch.setattr("hopmix.models.files.tiff.MAX_BYTES", RGB.nbytes)
+    assert read(tiff(RGB, rowsperstrip=len(RGB))).image.tobytes() == RGB.tobytes()
+
+
 @pytest.mark.parametrize("chunks", [{"gAMA": (100_000).to_bytes(4)}, {"cICP": b"\1\x08\0\1"}])
 def test_a_linear_png_is_not_too_dark(chunks):
     linear = np.rint((RGB / 255) ** 2.2 * 65535).astype(">u2")

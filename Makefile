@@ -3,8 +3,7 @@ BIN := .venv/bin
 # PyPI's torch for Linux brings 3 GB of CUDA libraries. TORCH=cuda or TORCH=cpu chooses.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep GPU),cuda,cpu)
 CPU_TORCH := --find-links https://download.pytorch.org/whl/cpu/torch/
-INSTALL := $(BIN)/python -m pip install --constraint requirements.lock \
-	$(if $(filter cpu-Linux,$(TORCH)-$(shell uname)),$(CPU_TORCH)) --editable
+INSTALL := $(BIN)/python -m pip install --constraint requirements.lock
 
 .PHONY: serve setup test lock
 
@@ -27,10 +26,15 @@ lock:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/serve: pyproject.toml requirements.lock | $(BIN)/python
-	$(INSTALL) .
+# By itself, since pip would look for every other package on torch's page too.
+.venv/torch: requirements.lock | $(BIN)/python
+	$(INSTALL) --no-deps $(if $(filter cpu-Linux,$(TORCH)-$(shell uname)),$(CPU_TORCH)) torch
 	touch $@
 
-.venv/all: pyproject.toml requirements.lock | $(BIN)/python
-	$(INSTALL) '.[train,export,dev]'
+.venv/serve: pyproject.toml .venv/torch
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/all: pyproject.toml .venv/torch
+	$(INSTALL) --editable '.[train,export,dev]'
 	touch $@ .venv/serve

@@ -50,7 +50,8 @@ def normalisation(name: str) -> tuple[Sequence[float], Sequence[float]]:
 
 def imagenet_input(images: Tensor) -> Tensor:
     """N×3×H×W in [-1, 1], normalised as ImageNet models expect."""
-    mean, std = (images.new_tensor(v).view(3, 1, 1) for v in (IMAGENET_MEAN, IMAGENET_STD))
+    statistics = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])
+    mean, std = statistics.to(images, non_blocking=True).view(2, 3, 1, 1).unbind()
     return (images - (2 * mean - 1)) / (2 * std)
 
 

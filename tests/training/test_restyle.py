@@ -172,7 +172,7 @@ def test_pairs_teach_what_the_two_sets_alone_cannot(train, tmp_path, layout):
     assert train(out, tmp_path, *flags) == 0
     images = from_bytes(torch.tensor(np.asarray(toys.photo(64, 64, 99)))[None])
     error, of_a_copy = ((each + images).abs().mean() for each in (hopmix.load(out)(images), images))
-    assert error < 0.7 * of_a_copy
+    assert error < 0.3 * of_a_copy
     assert "error_to_B" in json.loads((out / "log.jsonl").read_text())["held_out"]
 
 

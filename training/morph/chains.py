@@ -39,7 +39,7 @@ class ChainPool:
 
     def draw(self) -> Chains:
         self.chains = self.chains or self.begin(self.recipe.chains)
-        self.drawn = torch.randperm(self.recipe.chains)[: self.recipe.batch]
+        self.drawn = torch.randperm(self.recipe.chains)[: self.recipe.batch].to(self.device)
         return Chains(*(column[self.drawn] for column in self.chains))
 
     def advance(self, frames: Tensor) -> None:
@@ -54,8 +54,10 @@ class ChainPool:
             for row, done in zip(self.drawn.tolist(), chains.done[self.drawn].tolist(), strict=True)
             if done >= 2 * hops or (done >= hops and random.random() >= self.recipe.overshoot)
         ]
-        for column, new in zip(chains, self.begin(len(ended)), strict=True) if ended else ():
-            column[ended] = new
+        if ended:
+            rows = torch.tensor(ended, device=self.device)
+            for column, new in zip(chains, self.begin(len(ended)), strict=True):
+                column[rows] = new
 
     def state_dict(self) -> dict[str, Any]:
         return {"columns": [column.cpu() for column in self.chains or ()]}

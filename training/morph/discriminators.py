@@ -36,8 +36,6 @@ class Backbones(nn.Module):
         super().__init__()
         self.resnet = Backbone(resnet)
         self.transformer = load_pretrained("Dinov2Model", transformer, "dinov2")
-        # On so few patches, the fused kernel's backward pass is the slower one.
-        self.transformer.set_attn_implementation("eager")
         if max(layers) > (depth := self.transformer.config.num_hidden_layers):
             raise InputError(f"layers: {transformer} has only {depth}")
         self.layers = layers
@@ -106,7 +104,7 @@ class Replay:
             blank = torch.zeros(self.capacity, dtype=torch.long)
             self.columns = [new[blank] for new in columns]  # which keeps them channels-last
         count = len(columns[0])
-        slots = torch.arange(self.added, self.added + count) % self.capacity
+        slots = torch.arange(self.added, self.added + count, device=self.device) % self.capacity
         for kept, new in zip(self.columns, columns, strict=True):
             kept[slots] = new
         self.added += count
@@ -115,7 +113,7 @@ class Replay:
         return [kept[: self.added] for kept in self.columns]
 
     def sample(self, count: int) -> list[Tensor]:
-        slots = torch.randint(min(self.added, self.capacity), (count,))
+        slots = torch.randint(min(self.added, self.capacity), (count,)).to(self.device)
         return [kept[slots] for kept in self.columns]
 
     def state_dict(self) -> dict[str, Any]:

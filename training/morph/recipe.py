@@ -58,6 +58,7 @@ class MorphRecipe(Schema):
     centred: bool = True
     chains: NonNegativeInt = 0
     replay: PositiveInt
+    compile: bool = False
     weights: MorphWeights
     rate: PositiveFloat
     muon_rate: PositiveFloat

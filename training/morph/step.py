@@ -33,6 +33,8 @@ SHIFT_RATE = 0.1
 """How much of the recent mean shift each batch replaces."""
 OVERFLOW = 8
 """The weight on values beyond black and white, which the clamp hides from the critic."""
+SAID_BY_PAIRS = "hybrid", "shift", "layout", "structure", "background", "change"
+"""The losses that guess how far a picture should move and what it should keep."""
 
 
 class Direction:
@@ -50,6 +52,7 @@ class Direction:
         assert isinstance(hybrid, HybridProbe)
         self.recipe, self.backbones, self.framing = recipe, backbones, framing
         self.generator, self.hybrid, self.target = generator, hybrid, target
+        self.predict = torch.compile(generator.predict) if recipe.compile else generator.predict
         self.sources, self.targets = photos[1 - target], photos[target]
         self.device = device = next(generator.parameters()).device
         self.critic = FeatureCritic(backbones, model.card.channels(target)[1])
@@ -155,7 +158,7 @@ class Direction:
         inputs = chains.frames.contiguous(memory_format=torch.channels_last)
         self.critic.requires_grad_(False)
         with mixed_precision(self.device):
-            drawn, pace = self.generator.predict(inputs)
+            drawn, pace = self.predict(inputs)
             destinations = drawn.clamp(-1, 1)
             fake = self.backbones(destinations)
             scores = self.critic(fake.maps)
@@ -180,8 +183,8 @@ class Direction:
         }
         weights = recipe.weights.model_dump()
         weights["reconstruction"] *= recipe.paired
-        if recipe.paired:  # then its pair says what a picture keeps
-            weights |= dict.fromkeys(["layout", "structure", "background", "change"], 0)
+        if recipe.paired:
+            weights |= dict.fromkeys(SAID_BY_PAIRS, 0)
         if not (same_channels := drawn.shape == inputs.shape):
             weights |= dict.fromkeys(["change", "colour", "hue", "surround"], 0)
         terms = {name: loss() for name, loss in wanted.items() if weights[name]}

@@ -56,6 +56,8 @@ class MorphTrainer:
         self.held_out = [framing.fixed_views(each[:MOST_REVIEWED]).to(device) for each in held_out]
 
         self.backbones = Backbones(recipe.backbone, recipe.transformer, recipe.layers)
+        if device.type == "cpu":  # where, on so few patches, fused attention is the slower
+            self.backbones.transformer.set_attn_implementation("eager")
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window), (a.format, b.format)))
         hybrid = self.model.hybrid

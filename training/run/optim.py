@@ -7,13 +7,16 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from hopmix.models.tensors import best_precision
 from hopmix.training.run import distributed
 
 NetworkT = TypeVar("NetworkT", bound=nn.Module)
 
 HIDDEN = 32
 """A convolution with fewer channels on either side is a network's first or last."""
+NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
 
 
 def set_rate(
@@ -50,24 +53,44 @@ def _is_hidden(conv: nn.Conv2d) -> bool:
     return conv.kernel_size[0] > 1 and min(conv.in_channels, conv.out_channels) >= HIDDEN
 
 
-class KernelMuon(torch.optim.Muon):
-    """Muon takes only matrices, so it gets each channels-last kernel as a row an output channel."""
+class KernelMuon(torch.optim.Optimizer):
+    """Muon (Jordan et al. 2024), on each channels-last kernel as a row for each output channel.
+
+    torch's own always computes in bf16, which more than doubles a step on a CPU that lacks it.
+    """
 
     def __init__(self, kernels: list[Tensor], decay: float, momentum: float = 0.95) -> None:
         self.pairs = [(kernel, _rows(kernel.detach())) for kernel in kernels]
-        matrices = [matrix for _, matrix in self.pairs]
-        super().__init__(
-            matrices,
-            weight_decay=decay,
-            momentum=momentum,
-            ns_steps=4,
-            adjust_lr_fn="match_rms_adamw",
-        )
+        self.bf16 = best_precision(kernels[0].device) == "bf16"
+        defaults = {"lr": 1e-3, "weight_decay": decay, "momentum": momentum}
+        super().__init__([matrix for _, matrix in self.pairs], defaults)
 
+    @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        rate, momentum = group["lr"], group["momentum"]
         for kernel, matrix in self.pairs:
-            matrix.grad = None if kernel.grad is None else _rows(kernel.grad)
-        return super().step(closure)
+            if kernel.grad is None:
+                continue
+            gradient, state = _rows(kernel.grad), self.state[matrix]
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(gradient)
+            ahead = gradient.lerp(state["momentum_buffer"].lerp_(gradient, 1 - momentum), momentum)
+            update = _orthogonalised(ahead.bfloat16() if self.bf16 else ahead)
+            like_adam = 0.2 * max(matrix.shape) ** 0.5  # so that the same rates suit both
+            matrix.mul_(1 - rate * group["weight_decay"]).sub_(update, alpha=rate * like_adam)
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    """Four Newton-Schulz steps, which take every singular value near to 1."""
+    if matrix.size(0) > matrix.size(1):  # the smaller of the two Gram matrices is the cheaper
+        return _orthogonalised(matrix.T).T
+    a, b, c = NEWTON_SCHULZ
+    matrix = matrix / matrix.norm().clamp_min(1e-7)
+    for _ in range(4):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
 
 
 def _rows(kernel: Tensor) -> Tensor:
@@ -89,9 +112,8 @@ class Average(nn.Module, Generic[NetworkT]):
         # A short memory at first, or a brief run would ship mostly its random start.
         decay = min(self.decay, self.updates / (self.updates + 9))
         means, current = (chain(n.parameters(), n.buffers()) for n in (self.network, network))
-        for mean, value in zip(means, current, strict=True):
-            if mean.is_floating_point():
-                mean.lerp_(value, 1 - decay)
+        pairs = [pair for pair in zip(means, current, strict=True) if pair[0].is_floating_point()]
+        get_ema_multi_avg_fn(decay)(*map(list, zip(*pairs, strict=True)), None)
 
     def get_extra_state(self) -> int:
         return self.updates

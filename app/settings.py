@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import loky
+from platformdirs import user_cache_path
 from pydantic import DirectoryPath, Field, PositiveInt, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -48,6 +49,7 @@ class Settings(BaseSettings):
     threads: PositiveInt = Field(default_factory=usable_cores)
     batch_pixels: PositiveInt | None = None
     hop_seconds: PositiveInt = 20
+    cache: Path = Field(default_factory=lambda: user_cache_path("hopmix"))
     pulse_file: Path | None = None
 
     max_upload_bytes: PositiveInt = 64 << 20

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection
-from itertools import cycle
+from itertools import chain, cycle
+from multiprocessing import get_context
 from statistics import median
 from urllib.parse import urlsplit
 
@@ -13,6 +14,9 @@ from PIL import Image
 
 from harness import toys
 from harness.serving import saved
+
+CALLERS_A_PROCESS = 64
+"""With more, their GIL would be what is measured."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,19 +59,30 @@ def ask(connection, call, body):
 
 def load(call, callers=1, seconds=3, least=2):
     """Each caller asks again as soon as it has its answer."""
+    if callers <= CALLERS_A_PROCESS:
+        groups = [_group(call, callers, seconds, least)]
+    else:
+        count = -(-callers // CALLERS_A_PROCESS)
+        with get_context("fork").Pool(count) as pool:
+            shares = [len(range(first, callers, count)) for first in range(count)]
+            groups = pool.starmap(_group, [(call, share, seconds, least) for share in shares], 1)
+    times, begins, ends = zip(*groups, strict=True)
+    firsts, wholes = zip(*chain(*times), strict=True)
+    return Timing(median(firsts), median(wholes), len(firsts) / (max(ends) - min(begins)))
 
+
+def _group(call, callers, seconds, least):
     def caller(_):
         times, bodies = [], cycle(call.bodies)
         with closing(HTTPConnection(urlsplit(call.url).netloc, timeout=300)) as connection:
-            while len(times) < least or time.perf_counter() < began + seconds:
+            while len(times) < least or time.monotonic() < began + seconds:
                 times.append(ask(connection, call, next(bodies)))
         return times
 
-    began = time.perf_counter()
+    began = time.monotonic()
     with ThreadPoolExecutor(callers) as pool:
-        times = [pair for each in pool.map(caller, range(callers)) for pair in each]
-    rate = len(times) / (time.perf_counter() - began)
-    return Timing(*map(median, zip(*times, strict=True)), rate)
+        times = [*chain(*pool.map(caller, range(callers)))]
+    return times, began, time.monotonic()
 
 
 def spread(values, digits=2):

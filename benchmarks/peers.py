@@ -13,6 +13,7 @@ import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -110,20 +111,20 @@ def start_peer(kind, model, device, workers, batch=1):
         with suppress(psutil.NoSuchProcess):  # a compiler
             before = sum(sum(p.cpu_times()[:4]) for p in family)
             time.sleep(1)
-            return sum(sum(p.cpu_times()[:4]) for p in family) - before < 0.6
+            return sum(sum(p.cpu_times()[:4]) for p in family) - before < max(0.6, workers / 5)
 
     wait_for(lambda: settled() and answers(), 600)
     processes = [parent, *parent.children(recursive=True)]
+    for process in processes:
+        process.suspend()
     setting = f"{workers} workers" + f", batches of {batch}" * (batch > 1)
     return Server(setting, call, stack, processes)
 
 
-def best_of(name, starts, callers, trials):
+def best_of(name, servers, callers, trials):
     """The server with the highest rate, and the one with the soonest first frame."""
-    servers = []
-    for start in starts:
-        servers.append(start())
-        servers[-1].turn(callers, 0)  # which leaves it warm and suspended
+    for server in servers:
+        server.turn(callers, 0)  # which leaves it warm
     turns = [
         [(s.turn(callers, 1.5).rate, s.turn(1, 0.5).first_ms) for s in servers]
         for _ in range(trials)
@@ -140,9 +141,11 @@ def best_of(name, starts, callers, trials):
 
 def contenders(model, device):
     cores = usable_cores()
-    counts = sorted({1, min(cores, 8)} if device == "cpu" else {2, 4})
-    shapes = [*((n, 1) for n in counts), (1, 4) if device == "cpu" else (4, 16)]
-    apis = 1 if device == "cpu" else max(1, cores // 2)
+    counts, apis = sorted({1, min(cores, 8)}), 1
+    shapes = [*((n, 1) for n in counts), (1, 4)]
+    if device == "cuda":  # where the cores that encode frames set the pace
+        counts, apis = [2], max(1, cores // 2)
+        shapes = [(max(1, cores // 4), 32), (max(1, cores // 2), 16)]
 
     def ours(**variables):
         return [lambda n=n: start_hopmix(model, device, n, apis, **variables) for n in counts]
@@ -152,11 +155,16 @@ def contenders(model, device):
 
     if model.name == "indoor":
         return {"hopmix": ours()[:1], "plain": theirs("plain", shapes[:1])}
-    faster = {"int8": {"HOPMIX_PRECISION": "int8"}, "graphs": {"HOPMIX_CUDA_GRAPHS": 1}}
-    variant = "int8" if device == "cpu" else "graphs"
+    if device == "cuda":
+        return {
+            "hopmix": ours(),
+            "hopmix, graphs": ours(HOPMIX_CUDA_GRAPHS=1),
+            "plain": theirs("plain", shapes[-1:]),
+            "tuned": theirs("tuned", shapes),
+        }
     return {
         "hopmix": ours(),
-        f"hopmix, {variant}": ours(**faster[variant]),
+        "hopmix, int8": ours(HOPMIX_PRECISION="int8"),
         "plain": theirs("plain", shapes),
         "tuned": theirs("tuned", shapes),
         "stock RQ": theirs("rq", shapes[:2]),
@@ -164,14 +172,17 @@ def contenders(model, device):
 
 
 def compare(model, device, rounds):
-    callers = 1 if model.name == "indoor" else 8 if device == "cpu" else 128
+    callers = 1 if model.name == "indoor" else 8 if device == "cpu" else 192
     trials = 1 if model.name == "paper" else 3  # its turns are long enough to settle it
     with ExitStack() as stack:
-        servers = {}
-        for name, starts in contenders(model, device).items():
-            servers[name] = best_of(name, starts, callers, trials)
-            for server in servers[name]:
-                stack.push(server.stack)
+
+        def begin(start):
+            stack.push((server := start()).stack)
+            return server
+
+        with ThreadPoolExecutor(max(1, usable_cores() // 2)) as pool:
+            begun = {k: pool.map(begin, starts) for k, starts in contenders(model, device).items()}
+        servers = {name: best_of(name, [*each], callers, trials) for name, each in begun.items()}
         rates, firsts = ({name: [] for name in servers} for _ in range(2))
         for _ in range(rounds):
             for name, (busy, lone) in servers.items():

@@ -16,11 +16,8 @@ from pathlib import Path
 
 import httpx2
 import numpy as np
-import pillow_heif
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-
-pillow_heif.register_heif_opener()  # to write HEIC, which hopmix only reads
 
 HOPMIX = [sys.executable, "-P", "-m", "hopmix.app"]
 
@@ -58,8 +55,8 @@ class Running:
 
 @contextmanager
 def running(*command, **variables):
-    """A process in a folder of its own, with `variables` as its only HOPMIX_* settings."""
-    env = {key: value for key, value in os.environ.items() if not key.startswith("HOPMIX_")}
+    """A process in a folder of its own, with no HOPMIX_* settings but `variables` and the cache."""
+    env = {key: v for key, v in os.environ.items() if not re.match("HOPMIX_(?!CACHE$)", key)}
     env |= {key: str(value) for key, value in variables.items()}
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
         words = list(map(str, command))

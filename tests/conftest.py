@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pillow_heif
 import pytest
 import torch
 from hypothesis import settings
@@ -10,7 +11,17 @@ from hopmix.models import weights
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+pillow_heif.register_heif_opener()  # to write HEIC, which hopmix only reads
 torch.set_num_threads(1)  # the servers under test need the other cores
+
+
+@pytest.fixture(scope="session", autouse=True)
+def graph_cache(tmp_path_factory, worker_id):
+    """One for all of the run's processes, and not the user's own."""
+    own = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOPMIX_CACHE", str((own if worker_id == "master" else own.parent) / "graphs"))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The `hopmix` command. Each subcommand imports what it needs, so that the rest start at once."""
 
 import importlib
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     args = make_parser(words[0] if words else "").parse_args(words)
     bytes(KEPT_BYTES)
+    if not args.run.startswith("train."):
+        # On a GPU, fp32 would otherwise be TF32, which is good to three digits only.
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     args.typed = shlex.join(["hopmix", *words])
     module, function = args.run.split(".")
     try:

@@ -55,7 +55,9 @@ def _work(settings: Settings) -> None:
     from hopmix.worker.queue.watchdog import Watchdog
 
     torch.set_num_threads(1)  # it only moves pixels about, and would spin on OpenVINO's cores
-    engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
+    engine = Engine(
+        settings.device, settings.precision, settings.threads, settings.cuda_graphs, settings.cache
+    )
     gc.freeze()  # so that no job waits for the collector to walk through all of torch
     catalog = Catalog(settings.models, engine.load, engine.reload)
     scheduler = engine.scheduler(settings.batch_pixels)

@@ -142,7 +142,7 @@ class InProcess:
         with self.loading:
             if not self.worker:
                 own = self.settings
-                engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs)
+                engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs, own.cache)
                 self.worker = InProcessWorker(engine, engine.scheduler(own.batch_pixels))
             if name not in self.loaded:
                 model = weights.load(self._path(name))

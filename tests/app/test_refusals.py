@@ -41,7 +41,7 @@ CUT_FORM = b'--x\r\nContent-Disposition: form-data; name="image"; filename="a"\r
         ("/translate?hops=0", {"content": PHOTO}, 422, "hops: "),
         ("/translate?hops=33", {"content": PHOTO}, 422, "32"),
         ("/translate?hop=3", {"content": PHOTO}, 422, "hop: no such parameter"),
-        ("/translate?encoding=bmp", {"content": PHOTO}, 422, "'png', 'jpeg' or 'webp'"),
+        ("/translate?encoding=bmp", {"content": PHOTO}, 422, "'png', 'jpeg', 'webp' or 'tiff'"),
         ("/translate?to=horse", {"content": PHOTO}, 422, "cat or dog"),
         ("/translate?model=../x", {"content": PHOTO}, 404, "cat2dog"),
         ("/translate?model=indoor", {"content": PHOTO}, 422, "mixmatch"),

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing import get_context, parent_process
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from hopmix.worker.engine.graph_cache import GraphCache, key_of
 
 Graph = Any
 """An `openvino.Model`."""
@@ -42,9 +45,10 @@ def convert(network: nn.Module, example: Sequence[Tensor]) -> Graph:
 
 
 class Converter:
-    """Runs functions that build graphs, in this process or in a child."""
+    """Runs functions that build graphs, in this process or in a child, unless they are cached."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Path | None) -> None:
+        self.cache = GraphCache(cache) if cache else None
         self.child: ProcessPoolExecutor | None = None
 
     @contextmanager
@@ -56,23 +60,30 @@ class Converter:
             finally:
                 self.child = None
 
-    def __call__(self, build: Callable[[], Graph]) -> Graph:
-        if not self.child:
-            with _TRACING, torch.inference_mode(False), torch.no_grad():
-                return build()
-        with TemporaryDirectory() as folder:
-            path = Path(folder, "graph.xml")
-            # Pickled here, or torch would move every weight to shared memory.
-            self.child.submit(_save, pickle.dumps(build), path).result()
-            core = openvino().Core()
-            core.set_property({"ENABLE_MMAP": False})
-            return core.read_model(path)
+    def __call__(self, build: Callable[..., Graph], *arguments: object) -> Graph:
+        key = key_of(build.__name__, arguments)
+        if not (files := self.cache and self.cache.get(key)):
+            job = partial(build, *arguments)
+            if self.child:  # pickled here, or torch would move every weight to shared memory
+                files = self.child.submit(_unpickled_files, pickle.dumps(job)).result()
+            else:
+                files = _files(job)
+            if self.cache:
+                self.cache.put(key, files)
+        return openvino().Core().read_model(files["graph.xml"], files["graph.bin"])
 
 
-def _save(build: bytes, path: Path) -> None:
+def _files(build: Callable[[], Graph]) -> dict[str, bytes]:
+    with _TRACING, torch.inference_mode(False), torch.no_grad():
+        graph = build()
+    with TemporaryDirectory() as folder:
+        openvino().save_model(graph, Path(folder, "graph.xml"), compress_to_fp16=False)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def _unpickled_files(build: bytes) -> dict[str, bytes]:
     torch.set_num_threads(1)
-    graph = Converter()(pickle.loads(build))
-    openvino().save_model(graph, path, compress_to_fp16=False)
+    return _files(pickle.loads(build))
 
 
 def _end_with_parent() -> None:

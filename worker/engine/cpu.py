@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -38,13 +39,13 @@ class CpuBackend:
     batch_pixels = 128 * 128
     """One image: a batch costs as much as its images do one by one, and delays first frames."""
 
-    def __init__(self, precision: str, threads: int) -> None:
+    def __init__(self, precision: str, threads: int, cache: Path | None) -> None:
         self.device, self.asked, self.threads = torch.device("cpu"), precision, threads
         self.precision = precision if precision in ("fp32", "bf16") else best_precision(self.device)
         """Precision of the layers that are not quantised."""
         self.lanes = min(threads, MAX_CONCURRENCY)
         self.pool = ThreadPoolExecutor(self.lanes)
-        self.converter = Converter()
+        self.converter = Converter(cache)
         self.runners: WeakSet[Runner] = WeakSet()
         """Those that take any shape, and so grow."""
         self.runners_at_trim = 0
@@ -71,7 +72,7 @@ class CpuBackend:
         return Compiled(self._runner(graph, "fp32" if exact else self.precision), {})
 
     def _graph(self, build: Callable[..., Graph], *arguments: object) -> Callable[[], Graph]:
-        return once(partial(self.converter, partial(build, *arguments)))
+        return once(partial(self.converter, build, *arguments))
 
     def _runner(self, graph: Callable[[], Graph], precision: str) -> Runner:
         self.runners.add(runner := Runner(graph, precision, self.threads))

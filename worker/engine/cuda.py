@@ -1,8 +1,9 @@
 """The CUDA back end: channels-last under autocast and, if asked for, fused and in CUDA graphs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from numpy.typing import NDArray
@@ -14,12 +15,10 @@ from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.tensors import best_precision
 from hopmix.models.weights import Model
 from hopmix.worker.engine.backend import Network, ServedHop, precision_for, usual_shapes
+from hopmix.worker.engine.resident import Replay, Replayed, Resident
 from hopmix.worker.scheduler import Pending
 
 BATCH_PIXELS = 64 * 128 * 128
-
-Graph = tuple[torch.cuda.CUDAGraph, Tensor, Sequence[Tensor]]
-"""With the input that it reads and the outputs that it writes."""
 
 
 class CudaBackend:
@@ -35,13 +34,21 @@ class CudaBackend:
     @torch.inference_mode(False)
     @torch.no_grad()
     def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
-        graphed = [min(usual_shapes(card))] if self.graphs and card.is_rgb8 else []
-        return Resident(
-            ServedHop(hop, card.is_rgb8).eval(),
-            self.device,
-            precision_for(card, self.precision),
-            graphed,
-        )
+        served = ServedHop(hop, card.is_rgb8).eval()
+        eager = Resident(served, self.device, precision_for(card, self.precision))
+        if not (self.graphs and card.is_rgb8):
+            return eager
+        # Inductor fuses each norm with its activation. That is slow, so only one shape gets it.
+        square, *others = sorted(usual_shapes(card))
+        compiled = cast(nn.Module, torch.compile(served, fullgraph=True))
+        fused = Resident(compiled, self.device, eager.precision)
+        networks = {square: fused} | dict.fromkeys(others, eager)
+        with (
+            torch.cuda.device(self.device),
+            torch._dynamo.config.patch(recompile_limit=256),  # all models share one `forward`
+        ):
+            capture = partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
+            return Replayed(eager, networks, BATCH_PIXELS, capture)
 
     @torch.inference_mode(False)
     def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
@@ -90,67 +97,12 @@ class CudaBackend:
         return wait
 
 
-class Resident:
-    """A network on a GPU, with a CUDA graph for a few batch sizes of each `graphed` image size.
-
-    Every other shape runs eagerly, so no request waits for a compile and no cache grows.
-    """
-
-    def __init__(
-        self,
-        network: nn.Module,
-        device: torch.device,
-        precision: str,
-        graphed: Collection[Size] = (),
-    ) -> None:
-        self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.device, self.bf16 = device, precision == "bf16"
-        self.graphs: dict[Size, dict[int, Graph]] = {}
-        for size in graphed:
-            self.graphs[size] = self._capture(size)
-
-    def _precision(self) -> AbstractContextManager[object]:
-        if self.bf16:  # a graph would go on reading cached casts after they were freed
-            return torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
-        return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # good to 3 digits only
-
-    def _capture(self, size: Size) -> dict[int, Graph]:
-        # Inductor fuses each norm with its activation, and with the next layer's padding.
-        fused, graphs = torch.compile(self.network, fullgraph=True), {}
-        full = max(1, BATCH_PIXELS // (size[0] * size[1]))
-        # Halving, from the largest, so that the rest fit in its memory.
-        batches = [full >> shift for shift in range(full.bit_length())]
-        with (
-            torch.cuda.device(self.device),
-            torch.inference_mode(),
-            torch._dynamo.config.patch(recompile_limit=256),  # all models share one `forward`
-            self._precision(),
-        ):
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            for count in batches:
-                images = torch.zeros(count, *size[::-1], 3, device=self.device).permute(0, 3, 1, 2)
-                if count > 1:
-                    torch._dynamo.maybe_mark_dynamic(images, 0)
-                for _ in range(2):
-                    fused(images)
-                graph = torch.cuda.CUDAGraph()
-                # Another thread may be serving while a changed model is loaded.
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    graphs[count] = graph, images, fused(images)
-        return graphs
-
-    def warm(self) -> None:
-        """Nothing is left for later."""
-
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        count, (height, width) = len(tensors[0]), tensors[0].shape[2:]
-        graphs = self.graphs.get((width, height), {})
-        if fitting := [batch for batch in graphs if batch >= count]:
-            # Spare rows hold old images, which no norm mixes with the others.
-            graph, images, outputs = graphs[min(fitting)]
-            images[:count] = tensors[0]
-            graph.replay()
-            return [output[:count].clone() for output in outputs]
-        with self._precision():
-            results: Sequence[Tensor] = self.network(*tensors)
-        return results
+def _capture(pool: Any, stream: torch.cuda.Stream, network: Network, images: Tensor) -> Replay:
+    if len(images) > 1:
+        torch._dynamo.maybe_mark_dynamic(images, 0)
+    for _ in range(2):  # a capture cannot hold what a first call does
+        network(images)
+    graph = torch.cuda.CUDAGraph()
+    # Another thread may be serving while a changed model is loaded.
+    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        return Replay(graph.replay, images, network(images))

@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -23,10 +24,17 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, device: str, precision: str, threads: int, graphs: bool = False) -> None:
+    def __init__(
+        self,
+        device: str,
+        precision: str,
+        threads: int,
+        graphs: bool = False,
+        cache: Path | None = None,
+    ) -> None:
         self.backend: Backend
         if (chosen := pick_device(device)).type == "cpu":
-            self.backend = CpuBackend(precision, threads)
+            self.backend = CpuBackend(precision, threads, cache)
         elif precision == "int8":
             raise InputError("int8 is for CPUs: choose another precision, or the device cpu")
         else:

@@ -113,6 +113,7 @@ class RqWorker(SimpleWorker):
         for registry in (started, queue.finished_job_registry, queue.failed_job_registry):
             registry.cleanup()
         worker_registration.clean_worker_registry(queue)
+        self.get_current_executions(refresh=True)  # which drops expired ones from its list
 
         clock, dequeued = time.monotonic(), queue.intermediate_queue.get_job_ids()
         self.stranded = {job: self.stranded.get(job, clock) for job in dequeued}

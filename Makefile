@@ -16,6 +16,7 @@ test: .venv/all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q app worker models training  # once, for the many processes
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # Pins what .venv holds. torch's own pins cover its CUDA libraries, which differ by platform.

@@ -10,8 +10,11 @@ from PIL import Image
 from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ProbeSpec, ResNetSpec, RestyleSpec
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
+from hopmix.models.tensors import best_precision
 
 CAT = Path(__file__).parents[1] / "app" / "static" / "cat.jpg"
+SLOW_SIZE = 256 if best_precision(torch.device("cpu")) == "bf16" else 128
+"""At which a hop of `hopper(32, 4)` takes some tens of milliseconds on this CPU."""
 CLASSES = ["unlabelled", "wall", "floor", "box"]
 
 TINY_HOPPER = [

@@ -301,7 +301,7 @@ def test_a_large_file_that_the_browser_cannot_show_still_translates(play):
     expect(play.find(".status")).to_contain_text("too large to crop")
     play.field("Model").select_option("cat2dog")
     large = opened(toys.CAT.read_bytes()).resize((4510, 3000))
-    assert play.pick(saved(large, "TIFF")).canvas(".before").size == (256, 256)
+    assert play.pick(saved(large, "TIFF", compression="jpeg")).canvas(".before").size == (256, 256)
 
 
 def test_the_curl_line_gives_the_same_frames_whatever_the_name(play, cat, tmp_path):
@@ -520,7 +520,7 @@ def test_the_documented_fetch_example_streams_and_aborts(play, http, cat):
     assert same(pictures, frames(translate(http, cat, hops=4)))
 
     # A chain that is still running when its first frame comes.
-    slow = f"{http.base_url.join('/translate')}?model=slow&size=256&hops=32"
+    slow = f"{http.base_url.join('/translate')}?model=slow&size={toys.SLOW_SIZE}&hops=32"
     play.page.route("**/translate?hops=4", lambda route: route.continue_(url=slow))
     error, shown = play.page.evaluate(script, True)
     assert error == "AbortError"

@@ -20,7 +20,7 @@ from harness.serving import frames, metric, opened, psnr, saved, submit, transla
 from hopmix.app.client import AsyncClient, Client, HopmixError
 
 ROOM = toys.room(0, 192, 144)
-LONG = {"model": "slow", "size": 256, "hops": 32}
+LONG = {"model": "slow", "size": toys.SLOW_SIZE, "hops": 32}
 
 
 @pytest.fixture(scope="module", params=["server", "in process"])

@@ -14,7 +14,7 @@ from harness.serving import frames, names, opened, saved, sse, submit, translate
 from hopmix.models import weights
 from hopmix.worker.queue.connection import connect
 
-LONG = {"model": "slow", "size": 256, "hops": 32}
+LONG = {"model": "slow", "size": toys.SLOW_SIZE, "hops": 32}
 
 
 @pytest.fixture

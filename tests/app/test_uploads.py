@@ -13,7 +13,7 @@ def test_many_large_uploads_fit_under_a_cap_while_small_ones_pass_them(cat):
     with serving(HOPMIX_MAX_SPOOLED_BYTES=30 << 20) as server, ThreadPoolExecutor(16) as pool:
         (api,) = server.children("hopmix.app api")
         cap_memory(api, memory_mib(api, "VmData") + 700)
-        sent = [pool.submit(translate, server.http, large, crop="none") for _ in range(16)]
+        sent = [pool.submit(translate, server.http, large, crop="none", hops=1) for _ in range(16)]
         next(as_completed(sent))
         assert translate(server.http, cat)[-1]["event"] == "done"
         assert sum(future.done() for future in sent) < 12

@@ -196,7 +196,8 @@ def test_settings_reach_their_services():
     assert found["worker"]["deploy"]["replicas"] == 5
     assert (worker["HOPMIX_THREADS"], api["HOPMIX_MAX_QUEUE"]) == ("3", "7")
     passed = {name.removeprefix("HOPMIX_").lower() for name in api | worker}
-    assert passed ^ set(Settings.model_fields) == {"workers", "apis", "allow_keyless", "hosts"}
+    left = {"workers", "apis", "allow_keyless", "hosts", "cache"}
+    assert passed ^ set(Settings.model_fields) == left
     for name in ("api", "worker"):
         minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", found[name]["stop_grace_period"]).groups()
         assert 60 * int(minutes) + int(seconds) > int(api["HOPMIX_DRAIN_SECONDS"])

@@ -30,7 +30,7 @@ from hopmix.app.cli.main import main
 from hopmix.app.cli.supervisor import redis_command
 from hopmix.worker.queue.connection import connect, open_queue
 
-LONG = "/translate?model=slow&size=256&hops=32"
+LONG = f"/translate?model=slow&size={toys.SLOW_SIZE}&hops=32"
 
 
 @contextmanager

@@ -109,7 +109,7 @@ def test_a_changed_model_is_served_while_running_chains_keep_their_weights(mine,
     http, model = server.http, toys.hopper(32, 4)
     weights.save(mine, model.card, model)
     old = wait_for(lambda: names_served(http).get("mine"))
-    request = {"model": "mine", "size": 200, "hops": 32}
+    request = {"model": "mine", "size": toys.SLOW_SIZE - 56, "hops": 32}
     before = translate(http, cat, **request)
 
     model.generators[1][-2].weight.neg_()

@@ -203,7 +203,7 @@ def test_a_replaced_model_is_freed_without_a_collection(name):
 def test_int8_is_the_default_only_of_a_model_whose_card_says_so():
     def quantises(int8, precision):
         card = toys.hopper().card.model_copy(update={"int8": int8})
-        return cpu.CpuBackend(precision, 1).quantises(card)
+        return cpu.CpuBackend(precision, 1, None).quantises(card)
 
     assert [quantises(True, each) for each in ("auto", "bf16", "fp32")] == [True, False, False]
     assert [quantises(False, each) for each in ("auto", "int8")] == [False, True]

@@ -1,8 +1,8 @@
-"""Everything on a GPU, with no download: python -m benchmarks.gpu [--device cpu] [STAGE...]
+"""Everything on a GPU: python -m benchmarks.gpu [--device cpu] [STAGE...]
 
-`check` trains both kinds of model briefly, serves them and the shipped ones through RQ, eagerly and
-with CUDA graphs, and compares the answers with eager fp32 PyTorch's on the CPU. `engine` and
-`peers` time the `paper` generator. CUDA_VISIBLE_DEVICES picks the GPU.
+`check` trains every preset briefly, serves those models and the shipped ones through RQ, eagerly
+and with CUDA graphs, and compares the answers with eager fp32 PyTorch's on the CPU. `engine`
+and `peers` time the `paper` generator. CUDA_VISIBLE_DEVICES picks the GPU.
 """
 
 import argparse
@@ -24,15 +24,23 @@ from hopmix.app.client import AsyncClient
 from hopmix.worker.engine.backend import ServedHop
 from hopmix.worker.engine.cpu import CpuBackend
 
+PRESETS = {"ganhopper": ["restyle", "morph", "compact", "paper"], "mixmatch": ["compact", "paper"]}
+
 
 def train(device, root):
-    for method, data, settings in [
-        ("ganhopper", toys.write_domains(root / "photos"), ['backbone=""', "weights.guidance=0"]),
-        ("mixmatch", toys.write_rooms(root / "rooms"), ["teacher=false"]),
-    ]:
-        flags = "--out", root / "models" / method, "--device", device, "--minutes", "0.25"
-        command = *HOPMIX, "train", method, data, *flags, "--reviews", "1", "--preset", "compact"
-        subprocess.run([*command, *toys.set_flags(settings)], check=True)
+    """Each preset for a few steps, side by side."""
+    data = {
+        "ganhopper": [toys.write_domains(root / "photos")],
+        "mixmatch": [toys.write_rooms(root / "rooms"), "--set", "teacher=false"],
+    }
+    runs = []
+    for method, presets in PRESETS.items():
+        for preset in presets:
+            out = root / "models" / f"{method}-{preset}"
+            flags = "--preset", preset, "--device", device, "--steps", "12", "--reviews", "1"
+            command = *HOPMIX, "train", method, *data[method], "--out", out, *flags
+            runs.append(subprocess.Popen(command))
+    return {run.wait() for run in runs} == {0}
 
 
 async def answers(url=None, **setup):
@@ -50,16 +58,17 @@ async def answers(url=None, **setup):
 
     photos, rooms = [*cats(), toys.CAT], [toys.room(seed, 256, 192)["depth"] for seed in range(3)]
     async with AsyncClient(url, **setup) as client:
-        frames = [fourth(photo, model) for model in ("cat2dog", "ganhopper") for photo in photos]
-        maps = [labels(room, model) for model in ("indoor", "mixmatch") for room in rooms]
+        hoppers = "cat2dog", *(f"ganhopper-{preset}" for preset in PRESETS["ganhopper"])
+        coders = "indoor", *(f"mixmatch-{preset}" for preset in PRESETS["mixmatch"])
+        frames = [fourth(photo, model) for model in hoppers for photo in photos]
+        maps = [labels(room, model) for model in coders for room in rooms]
         groups = frames, maps, map(box, photos)
         return await asyncio.gather(*(asyncio.gather(*group) for group in groups))
 
 
 def check(device):
-    sound = True
     with tempfile.TemporaryDirectory() as name:
-        train(device, root := Path(name))
+        sound = train(device, root := Path(name))
         eager = {
             "prepare_hop": lambda _, hop, card: ServedHop(hop),
             "prepare": lambda _, network, example, exact: network,

@@ -4,6 +4,7 @@ services:
     build:
       args:
         TORCH_INDEX: https://pypi.org/simple # its torch is the CUDA build
+        COMPILER: g++
     environment:
       HOPMIX_DEVICE: cuda # with no GPU the worker exits, and never falls back to the CPU
     deploy:

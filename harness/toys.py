@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hopmix.models.card import FinderSpec, HopperCard, PatchSpec, ProbeSpec, ResNetSpec, RestyleSpec
+from hopmix.models.card import (
+    FinderSpec,
+    HopperCard,
+    PatchSpec,
+    ProbeSpec,
+    ResNetSpec,
+    RestyleSpec,
+    UNetSpec,
+)
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.tensors import best_precision
@@ -75,6 +83,17 @@ def hopper(width=4, blocks=1, hybrid=True, cyclegan=False):
         generator=ResNetSpec(width=width, blocks=blocks, cyclegan=cyclegan),
         hybrid=PatchSpec(width=4, halvings=2) if hybrid else None,
     )
+    return Hopper(card).eval().requires_grad_(False)
+
+
+def compact():
+    """A small U-Net, light enough for a graph of its own at each usual shape."""
+    torch.manual_seed(0)
+    generator, hybrid = (
+        UNetSpec(widths=(8, 8, 16, 32, 32), blocks=1, reach=0.5),
+        PatchSpec(width=4, halvings=2),
+    )
+    card = HopperCard(domains=("a", "b"), size=128, hops=4, generator=generator, hybrid=hybrid)
     return Hopper(card).eval().requires_grad_(False)
 
 

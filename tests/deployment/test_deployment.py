@@ -186,8 +186,8 @@ def test_the_gpu_variant_insists_on_cuda():
     worker = services(*GPU)["worker"]
     assert worker["environment"]["HOPMIX_DEVICE"] == "cuda"
     assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    (argument,) = worker["build"]["args"]
-    assert re.search(rf"ARG {argument}=\S+/cpu\n", DOCKERFILE.read_text())
+    assert set(worker["build"]["args"]) == set(re.findall(r"ARG (\w+)=", DOCKERFILE.read_text()))
+    assert re.search(r"ARG TORCH_INDEX=\S+/cpu\n", DOCKERFILE.read_text())
 
 
 def test_settings_reach_their_services():

@@ -150,13 +150,11 @@ def exported(model, route, out):
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
-@pytest.mark.parametrize("kind", ["morph", "unet", "resnet"])
-def test_an_exported_hop_matches_pytorch_at_any_size(tmp_path, kind):
+@pytest.mark.parametrize("make", [None, toys.restyler, toys.compact, toys.hopper])
+def test_an_exported_hop_matches_pytorch_at_any_size(tmp_path, make):
     path, route = folders.SHIPPED / "cat2dog", "dog-to-cat"
-    if kind == "unet":
-        path, route = folders.SHIPPED / "horse2zebra", "zebra-to-horse"
-    if kind == "resnet":
-        path, route, toy = tmp_path / "toy", "night-to-../day", toys.hopper()
+    if make:
+        path, route, toy = tmp_path / "toy", "night-to-../day", make()
         weights.save(path, toy.card.model_copy(update={"domains": ("../day", "night")}), toy)
     session, hop = exported(path, route, tmp_path / "onnx"), Hop(weights.load(path), 0)
     for count, size in [(1, (128, 160)), (3, (48, 32)), (1, (80, 528))]:

@@ -1,5 +1,6 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +25,7 @@ from hopmix.worker.scheduler import Chain
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 CATALOG = {
     name: weights.load(folders.SHIPPED / name) for name in ("cat2dog", "horse2zebra", "indoor")
-}
+} | {"compact": toys.compact()}
 
 
 @pytest.fixture(
@@ -41,15 +42,13 @@ CATALOG = {
 )
 def engine(request):
     engine = Engine(*request.param[:2], threads=2, graphs="graphs" in request.param)
-    engine.loaded = {
-        n: engine.load(weights.load(folders.SHIPPED / n), lazily=True) for n in CATALOG
-    }
+    engine.loaded = {n: engine.load(deepcopy(model), lazily=True) for n, model in CATALOG.items()}
     engine.decibels = {"fp32": 60, "auto": 40, "int8": 35}[request.param[1]]
     engine.int8 = request.param[1] == "int8"
     return engine
 
 
-def hops(engine, image, target=1, model="horse2zebra"):
+def hops(engine, image, target=1, model="compact"):
     task = Hops(model=model, digest="", size=image.size, target=target, hops=4)
     return Chain("id", task, {"image": np.asarray(image)}, engine.loaded[model])
 
@@ -62,7 +61,7 @@ def cat(size=(160, 128)):
 @pytest.mark.parametrize("target", [0, 1])
 @pytest.mark.parametrize(
     ("model", "size"),
-    [("horse2zebra", (128, 128)), ("horse2zebra", (224, 160)), ("cat2dog", (320, 256))],
+    [("compact", (128, 128)), ("horse2zebra", (176, 128)), ("cat2dog", (320, 256))],
 )
 def test_fourth_frames_match_plain_fp32_pytorch(engine, target, model, size):
     chain = hops(engine, cat(size), target, model)
@@ -124,7 +123,7 @@ def test_a_batch_that_runs_out_of_memory_is_split(engine):
         sizes.append(len(batch))
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return engine.loaded["horse2zebra"](batch)
+        return engine.loaded["compact"](batch)
 
     batch, sizes = [replace(hops(engine, cat()), step=cramped) for _ in range(5)], []
     assert [frame.hop for frame in engine.step(batch)] == [1] * 5

@@ -33,9 +33,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/serve: pyproject.toml .venv/torch
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.[video]'
 	touch $@
 
 .venv/all: pyproject.toml .venv/torch
-	$(INSTALL) --editable '.[train,export,dev]'
+	$(INSTALL) --editable '.[train,export,video,dev]'
 	touch $@ .venv/serve

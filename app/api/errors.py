@@ -2,7 +2,6 @@
 
 import logging
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -26,16 +25,6 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
-
-
-PROBLEMS: dict[int | str, dict[str, Any]] = {
-    status: {
-        "description": "The detail names the cause and the remedy",
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
-    }
-    for status in ("4XX", "5XX")
-}
-"""The error responses, as the OpenAPI schema lists them."""
 
 
 def problem(error: Exception) -> Problem:

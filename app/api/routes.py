@@ -2,16 +2,16 @@
 
 from functools import partial
 from tempfile import SpooledTemporaryFile
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Path, Query, Response
-from pydantic import BaseModel, ConfigDict
 
 from hopmix.app.api.context import Context, ContextDep
-from hopmix.app.api.errors import PROBLEMS, Problem
 from hopmix.app.api.jobs import OUTPUT_SPEC, PreparedJob
+from hopmix.app.api.openapi import Responses, answers, problems, upload_schema
 from hopmix.app.api.responses import Responder, describe, resumed_at
-from hopmix.app.api.submit import prepare_chain, prepare_prediction, submit_upload, upload_schema
+from hopmix.app.api.schemas import JobStatus
+from hopmix.app.api.submit import prepare_chain, prepare_prediction, submit_upload
 from hopmix.app.tasks import formats
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.spool import IN_MEMORY_BYTES
@@ -22,37 +22,24 @@ from hopmix.models.files.open import PHOTO_NAMES
 from hopmix.models.files.photos import ENCODINGS
 from hopmix.worker.protocol import Failure, RawFrame
 
-router = APIRouter(responses=PROBLEMS)
+router = APIRouter(responses=problems(401, 403, 404, 422, 500, 503))
+WAITING = problems(409, 410, 429, 504)
+"""Those of a route that waits for a job."""
+UPLOADING = WAITING | problems(408, 413, 415)
 
 JobId = Annotated[str, Path(description="From the 202's Location, or from the start event")]
 
 
-class Status(BaseModel):
-    """It also has the fields of the start event and, once done, those of the done event."""
-
-    model_config = ConfigDict(extra="allow")
-
-    job: str
-    status: Literal["queued", "running", "done", "failed", "timeout", "cancelled"]
-    frames: int
-    error: Problem | None = None
-
-
-def _answers(*media_types: str, accepted: bool = False) -> dict[int | str, dict[str, Any]]:
-    later = {202: {"model": Status, "description": "With Prefer: respond-async"}}
-    return {200: {"content": {media: {} for media in media_types}}, **(later if accepted else {})}  # type: ignore[dict-item]
-
-
 FRAME_TYPES = [f"image/{encoding}" for encoding in ENCODINGS]
-CHAIN_TYPES = [f.media_type for f in formats.CHAIN_FORMATS.values() if f.media_type] + FRAME_TYPES
+CHAIN_TYPES = FRAME_TYPES + [f.media_type for f in formats.CHAIN_FORMATS.values() if f.media_type]
 MAP_TYPES = [format.media_type for format in formats.MAP_FORMATS.values()]
-NO_MORE: dict[int | str, dict[str, Any]] = {204: {"description": "Last-Event-ID names the end"}}
+NO_MORE: Responses = {204: {"description": "Last-Event-ID names the end"}}
 
 
 @router.post(
     "/translate",
     response_class=Response,
-    responses=_answers(*CHAIN_TYPES, accepted=True),
+    responses=answers(*CHAIN_TYPES, accepted=True) | UPLOADING | NO_MORE,
     openapi_extra=upload_schema(image=PHOTO_NAMES),
 )
 async def translate(options: Annotated[ChainOptions, Query()], context: ContextDep) -> Response:
@@ -69,14 +56,20 @@ async def translate(options: Annotated[ChainOptions, Query()], context: ContextD
 @router.post(
     "/zero-pair/{source}-to-{target}",
     response_class=Response,
-    responses=_answers(*MAP_TYPES, accepted=True),
+    responses=answers(*MAP_TYPES, accepted=True) | UPLOADING,
     openapi_extra=upload_schema(
         image="A map of the source", rgb="A photo of the same view, to fuse with it"
     ),
 )
 async def zero_pair(
-    source: Annotated[str, Path(examples=["depth"])],
-    target: Annotated[str, Path(examples=["seg"])],
+    source: Annotated[
+        str,
+        Path(
+            description="The modality of the upload: rgb, depth or seg in `indoor`",
+            examples=["depth"],
+        ),
+    ],
+    target: Annotated[str, Path(description="The modality of the answer", examples=["seg"])],
     options: Annotated[PredictionOptions, Query()],
     context: ContextDep,
 ) -> Response:
@@ -86,15 +79,15 @@ async def zero_pair(
     return await submit_upload(context, partial(prepare_prediction, context, asked), asked.fusable)
 
 
-@router.get("/jobs/{job}", response_model=Status, response_model_exclude_unset=True)
-async def status(job: JobId, context: ContextDep) -> dict[str, Any]:
+@router.get("/jobs/{job}", response_model=JobStatus, response_model_exclude_unset=True)
+async def get_job(job: JobId, context: ContextDep) -> dict[str, Any]:
     """Where a job stands, and how many frames it has made."""
     context.trace.job = job
     return describe(job, await context.jobs.look(job))
 
 
 @router.delete("/jobs/{job}", status_code=204)
-async def cancel(job: JobId, context: ContextDep) -> None:
+async def delete_job(job: JobId, context: ContextDep) -> None:
     """Stop a job if it has not ended, and delete its pixels."""
     context.trace.job = job
     if not await context.jobs.store.cancel(job):
@@ -102,9 +95,11 @@ async def cancel(job: JobId, context: ContextDep) -> None:
 
 
 @router.get(
-    "/jobs/{job}/events", response_class=Response, responses=_answers("text/event-stream") | NO_MORE
+    "/jobs/{job}/events",
+    response_class=Response,
+    responses=answers("text/event-stream") | NO_MORE | WAITING,
 )
-async def events(
+async def get_events(
     job: JobId,
     context: ContextDep,
     last_event_id: Annotated[str | None, Header(description="The last hop received")] = None,
@@ -117,9 +112,9 @@ async def events(
 @router.get(
     "/jobs/{job}/frames/{hop}",
     response_class=Response,
-    responses=_answers(*FRAME_TYPES, *MAP_TYPES),
+    responses=answers(*FRAME_TYPES, *MAP_TYPES) | WAITING,
 )
-async def frame(
+async def get_frame(
     job: JobId, hop: Annotated[int, Path(ge=1, le=MAX_HOPS)], context: ContextDep
 ) -> Response:
     """One frame that has been made. A zero-pair answer is frame 1."""
@@ -131,9 +126,11 @@ async def frame(
 
 
 @router.get(
-    "/jobs/{job}/result", response_class=Response, responses=_answers(*CHAIN_TYPES, *MAP_TYPES)
+    "/jobs/{job}/result",
+    response_class=Response,
+    responses=answers(*CHAIN_TYPES, *MAP_TYPES) | WAITING,
 )
-async def result(job: JobId, context: ContextDep) -> Response:
+async def get_result(job: JobId, context: ContextDep) -> Response:
     """What the POST would have answered without `respond-async`. It waits for the job."""
     return await Responder(context, job, await _reopened(context, job)).whole()
 

@@ -24,10 +24,12 @@ from starlette.types import ASGIApp
 from hopmix.app.api import routes
 from hopmix.app.api.access import guarded
 from hopmix.app.api.context import ContextDep
-from hopmix.app.api.errors import PROBLEMS, handle_errors
+from hopmix.app.api.errors import handle_errors
 from hopmix.app.api.jobs import POLL_MS, Jobs
 from hopmix.app.api.listener import address, listen, require_key
 from hopmix.app.api.metrics import Exposition
+from hopmix.app.api.openapi import complete, problems
+from hopmix.app.api.schemas import ServedModel
 from hopmix.app.api.tracing import Tracing
 from hopmix.app.api.uploads import Uploads
 from hopmix.app.settings import Settings
@@ -40,17 +42,21 @@ log = logging.getLogger(__name__)
 STATIC = Path(__file__).parents[1] / "static"
 PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
 
-private, public = APIRouter(responses=PROBLEMS), APIRouter()
+private, public = APIRouter(responses=problems(401, 403, 500, 503)), APIRouter()
 
 
-@private.get("/models")
-async def models(context: ContextDep) -> list[dict[str, Any]]:
+@private.get("/models", response_model=list[ServedModel])
+async def list_models(context: ContextDep) -> list[dict[str, Any]]:
     """The card of each model that the workers serve."""
     cards = await context.jobs.cards()
     return [{"name": name} | card.model_dump(mode="json") for name, card in cards.items()]
 
 
-@private.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+@private.get(
+    "/metrics",
+    response_class=Response,
+    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+)
 async def metrics(context: ContextDep) -> Response:
     """The figures of every API process and worker on this Redis, for Prometheus."""
     figures, cards = None, None
@@ -68,7 +74,7 @@ async def healthz() -> dict[str, str]:
     return {"status": "alive"}
 
 
-@public.get("/readyz", responses=PROBLEMS)
+@public.get("/readyz", responses=problems(503))
 async def readyz(context: ContextDep) -> dict[str, str]:
     """Redis answers, and a worker with its models loaded is making progress."""
     await context.jobs.require_ready()
@@ -108,6 +114,8 @@ def create_app(settings: Settings, jobs: Jobs) -> ASGIApp:
         version=version("hopmix"),
         lifespan=lifespan,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        separate_input_output_schemas=False,
         telemetry=dict.fromkeys(["auto_configure", "tracing", "metrics", "logs"], False),
     )
     app.state.settings, app.state.jobs, app.state.uploads = settings, jobs, Uploads(settings)
@@ -118,6 +126,7 @@ def create_app(settings: Settings, jobs: Jobs) -> ASGIApp:
     app.include_router(public)
     app.mount("/static", StaticFiles(directory=STATIC))
     handle_errors(app)
+    complete(app)
     return Tracing(guarded(app, settings), tally)
 
 

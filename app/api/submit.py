@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 from fastapi import Request, Response
@@ -127,26 +127,3 @@ def _digests(key: str, request: Request, files: Files) -> tuple[str, str]:
         asked += name, hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     of_key, of_request = (hashlib.sha256(json.dumps(each).encode()) for each in (key, asked))
     return of_key.hexdigest(), of_request.hexdigest()
-
-
-def upload_schema(**fields: str) -> dict[str, Any]:
-    """For OpenAPI, which cannot infer the body and headers of a route that reads them itself."""
-    file = {"type": "string", "format": "binary"}
-    properties = {name: file | {"description": text} for name, text in fields.items()}
-    form = {"type": "object", "required": ["image"], "properties": properties}
-    content = {
-        "multipart/form-data": {"schema": form},
-        "application/octet-stream": {"schema": file},
-    }
-    headers = {
-        "Prefer": ("`respond-async` answers 202 once the job is queued, with its Location", {}),
-        "Idempotency-Key": (
-            "A repeat of the request gets the first one's job, which outlives a hang-up",
-            {"minLength": 1, "maxLength": MAX_KEY},
-        ),
-    }
-    parameters = [
-        {"name": name, "in": "header", "description": text, "schema": {"type": "string"} | bounds}
-        for name, (text, bounds) in headers.items()
-    ]
-    return {"requestBody": {"required": True, "content": content}, "parameters": parameters}

@@ -144,6 +144,9 @@ async def _joined(head: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[byt
 def _files_of(form: FormData, optional: Sequence[str]) -> Files:
     files: Files = {}
     for name, value in form.multi_items():
+        # A file input that was left blank comes as empty text, or as an empty file with no name.
+        if not (value.size or value.filename if isinstance(value, UploadFile) else value):
+            continue
         if name not in (allowed := ("image", *optional)):
             raise InputError(
                 f"the form has the field {name[:40]!r}, but only {' and '.join(allowed)} can be "
@@ -151,12 +154,9 @@ def _files_of(form: FormData, optional: Sequence[str]) -> Files:
             )
         if name in files:
             raise InputError(f"the form has two fields named {name}: send one image a request")
-        if isinstance(value, UploadFile):
-            # A browser sends a file input that was left blank as an empty file with no name.
-            if value.size or value.filename:
-                files[name] = value.file
-        elif value:
+        if not isinstance(value, UploadFile):
             raise InputError(f"the field {name} is text, not a file (is the @ missing?): {_HOW}")
+        files[name] = value.file
     if "image" not in files:
         raise InputError(f"the form has no complete file named image: {_HOW}")
     return files

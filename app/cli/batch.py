@@ -8,12 +8,13 @@ import sys
 import zlib
 from collections.abc import Callable, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from hopmix.app.cli.flags import given_flags, option_names
 from hopmix.app.cli.output_folder import Item, OutputFolder, Parts, open_output_folder
+from hopmix.app.cli.video import is_video, video_maker
 from hopmix.app.client import AsyncClient, HopmixError
 from hopmix.app.settings import Settings, load_settings, usable_cores
 from hopmix.app.tasks import formats
@@ -32,6 +33,18 @@ Make = Callable[[Path], Parts]
 
 AT_ONCE = 4
 """Files in flight for each core, which fills a GPU's batch on a machine that can feed it."""
+
+
+class Task(NamedTuple):
+    """Inputs whose results are of one kind."""
+
+    paths: Sequence[Path]
+    make: Make
+    suffixes: Set[str]
+    """Of the files to take from a folder."""
+    kind: str
+    suffix: str
+    at_once: int | None
 
 
 def run(args: argparse.Namespace) -> None:
@@ -75,6 +88,7 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     asked = ChainRequest.check(card, options, Settings.model_construct())
     encoding = asked.encoding
     whole = asked.may_tile and not (options.box or asked.searches or options.hops == "auto")
+    whole &= not isinstance(options.output, int)
 
     async def frames(path: Path) -> Parts:
         async for frame in client.translate(path, **given):
@@ -93,8 +107,14 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     make, suffix = frames, ""
     if format := formats.CHAIN_FORMATS.get(args.format):
         make, suffix = picture, format.suffix or ENCODINGS[encoding].suffix
-    kind = f"translate {args.format}{suffix}"
-    await each_file(args, make, SUFFIXES, kind, suffix, given | _made_by(card))
+    made_by = given | _made_by(card)
+    clips = [path for path in args.paths if is_video(path)]
+    photos = [path for path in args.paths if path not in clips]
+    tasks = [
+        Task(photos, make, SUFFIXES, f"translate {args.format}{suffix}", suffix, args.at_once),
+        Task(clips, video_maker(client, asked) if clips else make, set(), "video", ".mp4", 1),
+    ]
+    await each_file(args, [task for task in tasks if task.paths], made_by)
 
 
 def _translate_large(path: Path, asked: ChainRequest, settings: Settings) -> bytes:
@@ -121,7 +141,8 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
 
     suffix = format.suffix or ""
     kind = f"{args.route} {args.format}{suffix}"
-    await each_file(args, make, MAP_SUFFIXES, kind, suffix, given | _made_by(card))
+    task = Task(args.paths, make, MAP_SUFFIXES, kind, suffix, args.at_once)
+    await each_file(args, [task], given | _made_by(card))
 
 
 def _made_by(card: Card) -> dict[str, Any]:
@@ -131,25 +152,20 @@ def _made_by(card: Card) -> dict[str, Any]:
     return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
 
 
-async def each_file(
-    args: argparse.Namespace,
-    make: Make,
-    suffixes: Set[str],
-    kind: str,
-    suffix: str,
-    options: object,
-) -> None:
+async def each_file(args: argparse.Namespace, tasks: Sequence[Task], options: object) -> None:
     if missing := [path for path in args.paths if not path.exists()]:
         raise InputError(f"there is no file or folder {missing[0]}")
+    tried = failed = skipped = 0
     with open_output_folder(args.out) as outputs:
-        if not (items := outputs.plan(args.paths, suffixes, kind, suffix, options)):
-            raise InputError(f"there are no images in {', '.join(map(str, args.paths))}")
-        waiting = [item for item in items if not item.finished]
-        failed = await _work(
-            waiting, make, outputs, args.at_once or min(64, AT_ONCE * usable_cores())
-        )
-    summary = f"{len(waiting) - failed} written to {args.out}"
-    if skipped := len(items) - len(waiting):
+        for paths, make, suffixes, kind, suffix, at_once in tasks:
+            if not (items := outputs.plan(paths, suffixes, kind, suffix, options)):
+                raise InputError(f"there are no images in {', '.join(map(str, paths))}")
+            waiting = [item for item in items if not item.finished]
+            at_once = at_once or min(64, AT_ONCE * usable_cores())
+            failed += await _work(waiting, make, outputs, at_once)
+            tried, skipped = tried + len(waiting), skipped + len(items) - len(waiting)
+    summary = f"{tried - failed} written to {args.out}"
+    if skipped:
         summary += f", {skipped} already there"
     if failed:
         raise InputError(f"{failed} failed, as named above; {summary}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from hopmix.app.cli.batch import each_file
+from hopmix.app.cli.batch import Task, each_file
 from hopmix.app.cli.device import chosen_device
 from hopmix.app.cli.output_folder import Parts
 from hopmix.app.client.results import HopmixError
@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
 
     digest = zlib.crc32(spec.model_dump_json().encode())
     options = {"finder": digest, "size": size, "min_side": args.min_side}
-    asyncio.run(each_file(args, make, SUFFIXES, "crop", "", options))
+    asyncio.run(
+        each_file(args, [Task(args.paths, make, SUFFIXES, "crop", "", args.at_once)], options)
+    )
     if counts:
         print(f"{sum(counts)} subjects were found; {counts.count(0)} photos had none")
 

@@ -24,7 +24,10 @@ MAX_STEM_BYTES = 240
 """A file name has at most 255, and a number and a suffix may follow."""
 
 Parts = AsyncIterable[tuple[str, bytes]]
-"""A result's files, each with what follows the result's name in its path."""
+"""A result's files, each with what follows the result's name in its path.
+
+A large file may come in several parts.
+"""
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,7 @@ class OutputFolder:
         paths = {self.folder / name: digest for name, digest in record.digests.items()}
         return all(
             Path(os.path.realpath(path)).is_relative_to(self.folder)
-            and (
-                not os.path.lexists(path)
-                or (path.is_file() and _digest(path.read_bytes()) == digest)
-            )
+            and (not os.path.lexists(path) or (path.is_file() and _digest(path) == digest))
             for path, digest in paths.items()
         )
 
@@ -140,10 +140,12 @@ class OutputFolder:
         partials: dict[str, Path] = {}
         try:
             async for ending, data in parts:
-                name = record.name + ending
-                partials[name] = self.folder / f".partial-{id(item)}-{len(partials)}"
-                partials[name].write_bytes(data)
-                record.digests[name] = _digest(data)
+                if (name := record.name + ending) not in partials:
+                    partials[name] = self.folder / f".partial-{id(item)}-{len(partials)}"
+                    partials[name].write_bytes(b"")
+                with partials[name].open("ab") as file:
+                    file.write(data)
+            record.digests.update({name: _digest(path) for name, path in partials.items()})
             old = self.records.get(record.name)
             for name in old.digests if old and self._is_ours(old) else []:
                 (self.folder / name).unlink(missing_ok=True)
@@ -177,13 +179,13 @@ def _place(path: Path) -> Path:
 def _stamp(path: Path) -> str | None:
     with suppress(OSError):  # reading it will say why
         if path.is_file():  # a pipe can be read only once
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            return _digest(path, 32)
     return None
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _digest(path: Path, digits: int = 16) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:digits]
 
 
 def _alike(path: Path | str) -> str:

@@ -135,7 +135,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
             add("--fd", type=int, help="an inherited socket to listen on, in place of the port")
 
     for name, summary in [
-        ("translate", "move photos toward another domain"),
+        ("translate", "move photos and videos toward another domain"),
         ("predict", "translate between depth, segmentation and photos"),
         ("models", "list the models"),
     ]:

@@ -78,7 +78,7 @@ class AsyncClient:
                     yield frame
 
     async def render(self, image: Source, format: str = "last", **options: Any) -> bytes:
-        """One file: the `last` frame, a `strip` or `gif` of the input and frames, or a `zip`."""
+        """One file: the `last` frame, a `strip`, `gif` or `mp4` of the hops, or a `zip`."""
         with _as_hopmix_errors():
             if format not in CHAIN_FILES:
                 raise InputError(f"format: choose from {', '.join(CHAIN_FILES)}, not {format!r}")
@@ -143,7 +143,7 @@ class Client:
             yield frame
 
     def render(self, image: Source, format: str = "last", **options: Any) -> bytes:
-        """One file: the `last` frame, a `strip` or `gif` of the input and frames, or a `zip`."""
+        """One file: the `last` frame, a `strip`, `gif` or `mp4` of the hops, or a `zip`."""
         return self._wait(self._client.render(image, format, **options))
 
     def predict(

@@ -54,14 +54,15 @@ class PreparedBands(PreparedChain):
         if not small:
             assert frame
             return Bands(frame.values, None, spec.size)
-        if not spec.full or (small.original == spec.task.size and not spec.crop):
+        if not spec.full or (spec.original == spec.task.size == spec.size and not spec.crop):
             return replace(small, values=frame.values) if frame else small
-        whole = read_bands(self.file, spec.source_format.channels, window=spec.window)
+        fit = partial(fixed_size, spec.size)
+        whole = read_bands(self.file, spec.source_format.channels, fit, window=spec.window)
         if not frame:
             return whole
         if frame.values.shape != small.values.shape:  # it shares no band with its input
             return replace(whole, values=_resized(frame.values, spec.size))
-        x, y, width, height = spec.crop or (0, 0, *spec.size)
+        x, y, width, height = spec.place
         part = whole.values[y : y + height, x : x + width]
         (part + _resized(frame.values - small.values, size_of(part))).clip(-1, 1, out=part)
         return whole

@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
+from hopmix.app.tasks import animation
 from hopmix.models.files.photos import ENCODINGS, Encoding, encode
 from hopmix.models.files.resize import Map
 from hopmix.models.modalities import Modality
@@ -46,11 +47,20 @@ class ChainFormat:
     """Whether it needs no frame but the last."""
     in_parts: bool = False
     """Whether `write` yields several parts, which are sent as they come."""
-    joined: bool = False
-    """Whether it holds the input and all frames at once, which then share the limit on pixels."""
+    pictures: Callable[[int], int] | None = None
+    """For so many hops, the pictures that it holds at once. They are scaled to share the limit."""
     side_by_side: bool = False
     max_side: int | None = None
+    full_side: int | None = None
+    """The long side for `output=full`, if a larger file would be too heavy to share."""
     opaque: bool = False
+    require: Callable[[], None] = lambda: None
+    """Raises if it cannot be written here."""
+
+    @property
+    def joined(self) -> bool:
+        """Whether it holds the input and all frames."""
+        return bool(self.pictures)
 
 
 def _last(frames: Frames) -> Iterator[bytes]:
@@ -66,11 +76,11 @@ def _strip(frames: Frames) -> Iterator[bytes]:
 
 
 def _gif(frames: Frames) -> Iterator[bytes]:
-    """A loop that rests on its first and last pictures."""
-    first, *rest = frames.pictures()
-    file, times = io.BytesIO(), [700, *[250] * (len(rest) - 1), 1200]
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=times, loop=0)
-    yield file.getvalue()
+    yield animation.write_gif([*frames.pictures()])
+
+
+def _mp4(frames: Frames) -> Iterator[bytes]:
+    yield animation.write_mp4([*frames.pictures()])
 
 
 def _zip(frames: Frames) -> Iterator[bytes]:
@@ -88,9 +98,25 @@ CHAIN_FORMATS = {
     "sse": ChainFormat(media_type="text/event-stream"),
     "zip": ChainFormat(write=_zip, media_type="application/zip", suffix=".zip", in_parts=True),
     "gif": ChainFormat(
-        write=_gif, media_type="image/gif", suffix=".gif", joined=True, max_side=65535, opaque=True
+        write=_gif,
+        media_type="image/gif",
+        suffix=".gif",
+        pictures=animation.pictures_in_gif,
+        max_side=65535,
+        full_side=800,
+        opaque=True,
     ),
-    "strip": ChainFormat(write=_strip, joined=True, side_by_side=True),
+    "mp4": ChainFormat(
+        write=_mp4,
+        media_type="video/mp4",
+        suffix=".mp4",
+        pictures=lambda hops: 1 + hops,
+        max_side=1920,
+        full_side=1280,
+        opaque=True,
+        require=animation.require_video,
+    ),
+    "strip": ChainFormat(write=_strip, pictures=lambda hops: 1 + hops, side_by_side=True),
     "last": ChainFormat(write=_last, only_last=True),
 }
 CHAIN_FILES = [name for name, format in CHAIN_FORMATS.items() if format.write]

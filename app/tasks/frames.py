@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import IO, Self
 
 import numpy as np
@@ -63,9 +64,10 @@ class PreparedChain:
         if spec.full:
             whole = self._whole_photo(opaque)
             if spec.choice:
-                blend_in(whole.image, spec.choice.square, before, after)
+                square = spec.choice.square.scaled(max(spec.size) / max(spec.original))
+                blend_in(whole.image, square, before, after)
             else:
-                carry_back(whole.image, spec.crop or (0, 0, *spec.size), before, after)
+                carry_back(whole.image, spec.place, before, after)
             after, alpha = whole.image, whole.alpha
         if alpha and not opaque:
             after.putalpha(alpha)
@@ -74,7 +76,8 @@ class PreparedChain:
     def _whole_photo(self, on_white: bool) -> Photo:
         if self._whole:
             return self._whole.copy()
-        photo = read_photo(self.file, window=self.spec.window, on_white=on_white)
+        fit = partial(fixed_size, self.spec.size)
+        photo = read_photo(self.file, fit, window=self.spec.window, on_white=on_white)
         if self.spec.spooled_bytes:
             self._whole = PhotoSpool(photo)
         return photo
@@ -103,8 +106,9 @@ class _Frames:
         return self.prepared.spec.encoding
 
     def pictures(self) -> Iterator[Image.Image]:
-        yield self.prepared.picture(None)
-        yield from map(self.prepared.picture, self.frames)
+        for frame in chain([None], self.frames):
+            picture = self.prepared.picture(frame)
+            yield picture.resize(self.prepared.spec.size, Image.Resampling.BICUBIC)
 
     def files(self) -> Iterator[tuple[int, bytes]]:
         return ((frame.hop, self.prepared.body(frame)) for frame in self.frames)

@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
@@ -50,23 +51,30 @@ class ChainOptions(Schema):
     subject: int | None = Field(
         None, ge=1, le=MAX_SUBJECTS, description="Which one, from the most prominent. Default: 1"
     )
-    output: Literal["working", "full"] = Field(
-        "working", description="`full` carries each frame back onto the upload, at its own size"
+    output: Literal["working", "full"] | Annotated[int, Field(ge=MIN_SIZE, le=1 << 16)] = Field(
+        "working",
+        description="`full` carries each frame back onto the upload, at its own size. A number "
+        "does the same at a long side of at most so many pixels",
     )
     format: ChainFormatName | None = Field(None, description="Default: by Accept, or else ndjson")
     encoding: Encoding | None = Field(
         None, description="Each frame's file type. Default: png, or tiff if a PNG cannot hold it"
     )
 
-    @field_validator("hops", mode="wrap")
+    @field_validator("hops", "output", mode="wrap")
     @classmethod
-    def _one_message(cls, value: object, check: ValidatorFunctionWrapHandler) -> Any:
+    def _one_message(
+        cls, value: object, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Any:
+        """In place of one for each member of the union."""
         try:
             return check(value)
         except ValidationError:
-            raise PydanticCustomError(
-                "hops", "give 1 to {most}, or 'auto'", {"most": MAX_HOPS}
-            ) from None
+            wanted = {
+                "hops": f"1 to {MAX_HOPS}, or 'auto'",
+                "output": f"'working', 'full', or a long side of {MIN_SIZE} to {1 << 16}",
+            }[str(info.field_name)]
+            raise PydanticCustomError("choice", "give {wanted}", {"wanted": wanted}) from None
 
     @field_validator("crop", mode="before")
     @classmethod

@@ -7,7 +7,7 @@ from hopmix.app.tasks.options import ChainFormatName
 from hopmix.app.tasks.search import Choice
 from hopmix.models.files.bands import RGB8, PixelFormat
 from hopmix.models.files.high_bit_depth import Window
-from hopmix.models.files.photos import Box, Encoding
+from hopmix.models.files.photos import Box, Encoding, scaled_box
 from hopmix.models.files.raster import GeoTags, Size
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Hops
@@ -23,6 +23,8 @@ class ChainOutputSpec(Schema):
     choice: Choice | None = None
     """With `crop=auto`, in place of `crop`."""
     full: bool
+    """Whether frames are carried back onto the upload."""
+    original: Size
     size: Size
     """The size of a frame as the caller gets it."""
     format: ChainFormatName
@@ -42,6 +44,11 @@ class ChainOutputSpec(Schema):
     @property
     def chain_format(self) -> ChainFormat:
         return CHAIN_FORMATS[self.format]
+
+    @property
+    def place(self) -> Box:
+        """Where the crop lies in the upload, once that has been scaled to `size`."""
+        return scaled_box(self.crop or (0, 0, *self.original), self.original, self.size)
 
     @property
     def needs_upload(self) -> bool:

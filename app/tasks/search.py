@@ -14,6 +14,8 @@ from hopmix.models.ganhopper.framing import Square
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Inputs, RawFrame, Search
 
+NO_SUBJECT = "found no subject"
+
 
 class Found(Schema):
     """A detected subject, as the API reports it."""
@@ -65,7 +67,7 @@ class PreparedSearch:
         found = [s.resized(self.photo.image.size, size) for s in subjects.from_array(answer.values)]
         if not found:
             raise InputError(
-                f"{self.spec.task.model} found no subject in the image: use crop=none for the "
+                f"{self.spec.task.model} {NO_SUBJECT} in the image: use crop=none for the "
                 "whole picture, or crop=x,y,w,h for a part of it"
             )
         if self.number > len(found):

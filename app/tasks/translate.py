@@ -1,12 +1,13 @@
 """From a request's options and its file to the task of a hop chain."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Self
 
 from hopmix.app.settings import Settings
 from hopmix.app.tasks.band_frames import PreparedBands
-from hopmix.app.tasks.formats import CHAIN_FORMATS
+from hopmix.app.tasks.formats import CHAIN_FORMATS, ChainFormat
 from hopmix.app.tasks.frames import PreparedChain, Read
 from hopmix.app.tasks.options import ChainOptions
 from hopmix.app.tasks.output_spec import ChainOutputSpec
@@ -15,7 +16,7 @@ from hopmix.models.card import MAX_HOPS, MIN_SIZE, HopperCard
 from hopmix.models.errors import InputError
 from hopmix.models.files.bands import PixelFormat, read_bands
 from hopmix.models.files.high_bit_depth import Window
-from hopmix.models.files.photos import ENCODINGS, Encoding, read_photo, with_short_side
+from hopmix.models.files.photos import ENCODINGS, Encoding, read_photo, with_short_side, within
 from hopmix.models.files.raster import GeoTags, Size
 from hopmix.models.files.resize import size_of
 from hopmix.models.ganhopper.framing import read_square
@@ -51,12 +52,18 @@ class ChainRequest:
         request = cls(card, options, settings, targets[to], hops or card.hops)
         if request.hops > 1 and len(set(card.channels(request.target))) > 1:
             raise InputError(f"hops: {options.model} changes the number of channels, so it takes 1")
-        joined = CHAIN_FORMATS[options.format or "sse"].joined
-        if request.encoding == "png" and not (request.frame_format.fits_png or joined):
+        request.format.require()
+        if request.encoding == "png" and not (
+            request.frame_format.fits_png or request.format.joined
+        ):
             raise InputError(f"encoding: a PNG cannot hold the frames of {options.model}: use tiff")
         if options.subject and not request.searches:
             raise InputError("subject: it needs crop=auto, and a model with a finder")
         return request
+
+    @property
+    def format(self) -> ChainFormat:
+        return CHAIN_FORMATS[self.options.format or "ndjson"]
 
     @property
     def searches(self) -> bool:
@@ -65,8 +72,9 @@ class ChainRequest:
 
     @property
     def max_pixels(self) -> int:
-        limit, full = self.settings.max_upload_pixels, self.options.output == "full"
-        return min(limit, self.settings.max_answer_pixels) if full else limit
+        limit = self.settings.max_upload_pixels
+        unscaled = self.options.output == "full" and not self.format.joined
+        return min(limit, self.settings.max_answer_pixels) if unscaled else limit
 
     @property
     def window(self) -> Window | None:
@@ -92,7 +100,7 @@ class ChainRequest:
 
     @property
     def encoding(self) -> Encoding:
-        shown = self.frame_format.fits_png or CHAIN_FORMATS[self.options.format or "sse"].joined
+        shown = self.frame_format.fits_png or self.format.joined
         return self.options.encoding or ("png" if shown else "tiff")
 
     @property
@@ -100,14 +108,14 @@ class ChainRequest:
         """Whether an image past the working limit is translated in tiles, or refused."""
         return self.card.native and not self.options.size
 
-    def _side(self) -> int:
+    def side(self) -> int:
         """The side of the square around a subject, in pixels of the working size."""
-        return self._fit((self.card.size, self.card.size))[0]
+        return self.working_size((self.card.size, self.card.size))[0]
 
     def search(self, file: IO[bytes], read: Read = read_photo) -> PreparedSearch:
         card, options = self.card, self.options
         assert card.finder
-        self._side()  # too much work is refused before any is done
+        self.side()  # too much work is refused before any is done
         photo = read(file, fit=search_size, max_pixels=self.max_pixels)
         task = Search(model=options.model, digest=card.digest, size=photo.image.size)
         spec = SearchOutputSpec(task=task)
@@ -120,15 +128,17 @@ class ChainRequest:
         options, limits = self.options, {"max_pixels": self.max_pixels, "window": self.window}
         if not self.card.is_rgb8:
             channels = self.source_format.channels
-            bands = read_bands(file, channels, self._fit, self.max_pixels, self.window, options.box)
+            bands = read_bands(
+                file, channels, self.working_size, self.max_pixels, self.window, options.box
+            )
             about = bands.original, bands.alpha is not None, bands.geo_tags
             spec = self._spec(size_of(bands.values), *about, None)
             return PreparedBands(spec, file, None, bands=bands)
         read = partial(read, file, **limits)
         if choice:
-            photo = read_square(read, choice.square, choice.bounds, self._side())
+            photo = read_square(read, choice.square, choice.bounds, self.side())
         else:
-            photo = read(fit=self._fit, crop=options.box)
+            photo = read(fit=self.working_size, crop=options.box)
         about = photo.original, photo.alpha is not None, photo.geo_tags
         return PreparedChain(self._spec(photo.image.size, *about, choice), file, photo)
 
@@ -141,7 +151,7 @@ class ChainRequest:
         choice: Choice | None,
     ) -> ChainOutputSpec:
         """For an upload of the `original` size that is translated at `size`."""
-        card, options, full = self.card, self.options, self.options.output == "full"
+        card, options, full = self.card, self.options, self.options.output != "working"
         task = Hops(
             model=options.model,
             digest=card.digest,
@@ -153,14 +163,15 @@ class ChainRequest:
             minimal_padding=card.minimal_padding,
             tiled=size[0] * size[1] > self.settings.max_working_pixels,
         )
-        self._check_answer(shown := original if full else size)
-        in_place = full or (size == original and not (choice or options.box))
+        shown = self._answer_size(original if full else size)
+        in_place = shown == original and (full or not (choice or options.box))
         return ChainOutputSpec(
             task=task,
             to=card.domains[self.target],
             crop=options.box,
             choice=choice,
             full=full,
+            original=original,
             size=shown,
             format=options.format or "ndjson",
             encoding=self.encoding,
@@ -172,7 +183,7 @@ class ChainRequest:
             geo_tags=geo_tags if in_place and self.encoding == "tiff" else (),
         )
 
-    def _fit(self, size: Size) -> Size:
+    def working_size(self, size: Size) -> Size:
         """The working size for a picture of this size, unless that is too much work."""
         short, settings = self.options.size, self.settings
         short = short or (None if self.card.native else self.card.size)
@@ -189,23 +200,28 @@ class ChainRequest:
                 f"{seen}, and {self.hops} hops pass the limit of {limit}: lower size or hops"
                 + ", or use `hopmix translate` with no --url" * self.may_tile
             )
-        if self.options.output != "full":
-            self._check_answer((width, height))
+        if self.options.output == "working":
+            self._answer_size((width, height))
         return width, height
 
-    def _check_answer(self, size: Size) -> None:
-        (width, height), format = size, CHAIN_FORMATS[self.options.format or "ndjson"]
-        pictures = 1 + self.hops if format.joined else 1
-        if pictures * width * height > (limit := self.settings.max_answer_pixels):
+    def _answer_size(self, size: Size) -> Size:
+        """The size at which a picture is shown, unless that is too large."""
+        format, output, limit = self.format, self.options.output, self.settings.max_answer_pixels
+        side = output if isinstance(output, int) else format.full_side if output == "full" else None
+        width, height = size = within(size, side or math.inf)
+        longest = format.max_side or ENCODINGS[self.encoding].max_side
+        if format.pictures:
+            count = format.pictures(self.hops)
+            row = longest // count * max(size) / width if format.side_by_side else longest
+            return within(size, min(row, longest), limit / count)
+        if width * height > limit:
             raise InputError(
-                f"{pictures} pictures of {width}×{height} in one file pass the limit of "
-                f"{limit / 1e6:g} megapixels: ask for separate frames, or for fewer or smaller ones"
+                f"the answer would be {width}×{height}, over the limit of {limit / 1e6:g} "
+                "megapixels: ask for a smaller one"
             )
-        width *= pictures if format.side_by_side else 1
-        encoding = self.encoding
-        if max(width, height) > (format.max_side or ENCODINGS[encoding].max_side):
-            kind = self.options.format if format.max_side else encoding
+        if max(size) > longest:
             raise InputError(
-                f"the answer would be {width}×{height}, longer than a {kind} file can be: "
+                f"the answer would be {width}×{height}, longer than a {self.encoding} file can be: "
                 "use encoding=png"
             )
+        return size

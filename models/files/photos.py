@@ -1,6 +1,7 @@
 """Photos: any accepted file to upright sRGB pixels, and pixels back to files."""
 
 import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Literal, NamedTuple
@@ -51,6 +52,24 @@ class Photo:
 
 def with_short_side(size: Size, short: int) -> Size:
     return size[0] * short // min(size), size[1] * short // min(size)
+
+
+def within(size: Size, side: float = math.inf, pixels: float = math.inf) -> Size:
+    """`size`, shrunk if need be to this long side and this area."""
+    scale = min(1, side / max(size), math.sqrt(pixels / (size[0] * size[1])))
+    width, height = (max(1, int(length * scale + 1e-6)) for length in size)
+    return width, height
+
+
+def scaled_box(box: Box, old: Size, new: Size) -> Box:
+    """The part of a picture that `box` covered before the picture was resized."""
+
+    def span(axis: int) -> tuple[int, int]:
+        start = box[axis] * new[axis] // old[axis]
+        return start, -(-(box[axis] + box[axis + 2]) * new[axis] // old[axis]) - start
+
+    (x, width), (y, height) = span(0), span(1)
+    return x, y, width, height
 
 
 def read_photo(

@@ -36,14 +36,21 @@ class Square(Schema):
     def corners(self) -> list[complex]:
         return [self.corner + self.top * each for each in (0, 1, 1 + 1j, 1j)]
 
+    @property
+    def centre(self) -> complex:
+        return self.corner + self.top * (1 + 1j) / 2
+
+    def scaled(self, factor: float) -> "Square":
+        return Square(corner=self.corner * factor, top=self.top * factor)
+
     def bounds(self, size: Size) -> Box:
         """The square's bounding box, clipped to a photo of this size."""
         return _box(self.corners, size)
 
     def box(self, size: Size) -> Box:
         """Like `bounds`, but for the square with its rotation removed."""
-        centre, half = self.corner + self.top * (1 + 1j) / 2, abs(self.top) * (1 + 1j) / 2
-        return _box([centre - half, centre + half], size)
+        half = abs(self.top) * (1 + 1j) / 2
+        return _box([self.centre - half, self.centre + half], size)
 
     def fit(self, side: int, part: Size) -> Size:
         """The size at which to read `bounds`, so that `cut` does not have to downscale."""

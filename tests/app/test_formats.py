@@ -39,9 +39,6 @@ def test_each_format_holds_the_streams_frames(http, cat):
     assert psnr(first, streamed[0]) > psnr(first, streamed[1]) > 15
     whole = opened(http.post("/translate?format=strip&crop=none&hops=1", content=cat).content)
     assert psnr(whole.crop((0, 0, 384, 256)), opened(cat).resize((384, 256))) > 40
-    gif = opened(answer("gif").content)
-    gif.seek(4)
-    assert (gif.n_frames, psnr(gif.convert("RGB"), streamed[-1]) > 28) == (5, True)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +150,6 @@ def test_a_change_of_light_keeps_the_photos_edges(gain):
         ("crop=400,0,52,300", "reaches 452,300, but the image is 451×300"),
         ("hops=auto&model=toy", "no hybrid discriminator"),
         ("hops=many", "'auto'"),
-        ("format=strip&size=900&hops=32", "separate frames"),
     ],
 )
 def test_refusal(http, cat, query, words):

@@ -1,0 +1,1 @@
+"""Video files, which need the `video` extra. Nothing else imports PyAV."""

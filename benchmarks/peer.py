@@ -119,9 +119,8 @@ class Prediction(litserve.LitAPI):
         maps, tangents = (torch.tensor(each, device=self.device) for each in sent)
         with torch.inference_mode():
             signal = translate(self.model, "depth", "seg", maps, tangents)
-        values = prepared.values(
-            RawFrame(1, to_answer(signal, prepared.spec.target)[0].cpu().numpy())
-        )
+        frame = RawFrame(1, to_answer(signal, prepared.spec.target)[0].cpu().numpy())
+        values = prepared.answer(frame).values
         return {"image": png(prepared.spec.target.to_image(values))}
 
 

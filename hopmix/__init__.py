@@ -4,10 +4,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hopmix.app.client import AsyncClient, Client
+    from hopmix.app.client import AsyncClient, Client, Recording
     from hopmix.models.weights import Model
 
-__all__ = ["AsyncClient", "Client", "load"]
+__all__ = ["AsyncClient", "Client", "Recording", "load"]
 
 
 def load(model: str | os.PathLike[str]) -> "Model":

@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import errno
 import os
+import re
 import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ from tqdm import tqdm
 
 from hopmix.app.cli.flags import given_flags, option_names
 from hopmix.app.cli.output_folder import Item, OutputFolder, Parts, open_output_folder
+from hopmix.app.cli.partners import Partners
 from hopmix.app.cli.video import is_video, video_maker
 from hopmix.app.client import AsyncClient, HopmixError
+from hopmix.app.client.recording import Recording, require_steadiable
 from hopmix.app.settings import Settings, load_settings, usable_cores
 from hopmix.app.tasks import formats
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
@@ -45,6 +49,7 @@ class Task(NamedTuple):
     kind: str
     suffix: str
     at_once: int | None
+    pattern: str = "*"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -130,19 +135,26 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
     given = given_flags(args, *option_names(PredictionOptions))
     options = validated(PredictionOptions, given)
     card = await client.card(options.model, MixMatchCard)
-    PredictionRequest.check(card, *split_route(args.route), options, Settings.model_construct())
-
-    format = formats.MAP_FORMATS[args.format]
+    options = options.model_copy(update={"format": args.format})
+    source, target = split_route(args.route)
+    asked = PredictionRequest.check(card, source, target, options, Settings.model_construct())
+    if args.sequence:
+        require_steadiable(card.modalities[source], card.modalities[target])
+    if args.rgb and not asked.fusable:
+        raise InputError(f"--rgb: {card.anchor} cannot be fused on this route, so leave it out")
+    photos = Partners(args.rgb, source) if args.rgb else None
+    format, recordings = formats.MAP_FORMATS[args.format], defaultdict[Path, Recording](Recording)
 
     async def make(path: Path) -> Parts:
-        found = await client.predict(args.route, path, **given)
-        answer = formats.MapAnswer(found.array, found.modality, found.facts)
-        yield "", await asyncio.to_thread(format.write, answer)
+        fuse = photos.of(path) if photos else None
+        recording = recordings[path.parent] if args.sequence else None
+        found = await client.predict(args.route, path, fuse=fuse, recording=recording, **given)
+        yield "", await asyncio.to_thread(format.write, found.answer)
 
-    suffix = format.suffix or ""
-    kind = f"{args.route} {args.format}{suffix}"
-    task = Task(args.paths, make, MAP_SUFFIXES, kind, suffix, args.at_once)
-    await each_file(args, [task], given | _made_by(card))
+    kind = f"{args.route} {args.format}{format.suffix}"
+    task = Task(args.paths, make, MAP_SUFFIXES, kind, format.suffix, args.at_once, args.match)
+    extras = {"sequence": args.sequence, "rgb": photos and photos.digest()}
+    await each_file(args, [task], given | _made_by(card) | {k: v for k, v in extras.items() if v})
 
 
 def _made_by(card: Card) -> dict[str, Any]:
@@ -157,10 +169,11 @@ async def each_file(args: argparse.Namespace, tasks: Sequence[Task], options: ob
         raise InputError(f"there is no file or folder {missing[0]}")
     tried = failed = skipped = 0
     with open_output_folder(args.out) as outputs:
-        for paths, make, suffixes, kind, suffix, at_once in tasks:
-            if not (items := outputs.plan(paths, suffixes, kind, suffix, options)):
-                raise InputError(f"there are no images in {', '.join(map(str, paths))}")
-            waiting = [item for item in items if not item.finished]
+        for paths, make, suffixes, kind, suffix, at_once, pattern in tasks:
+            if not (items := outputs.plan(paths, suffixes, kind, suffix, options, pattern)):
+                named = "" if pattern == "*" else f" named {pattern}"
+                raise InputError(f"there are no images{named} in {', '.join(map(str, paths))}")
+            waiting = sorted((item for item in items if not item.finished), key=_in_time)
             at_once = at_once or min(64, AT_ONCE * usable_cores())
             failed += await _work(waiting, make, outputs, at_once)
             tried, skipped = tried + len(waiting), skipped + len(items) - len(waiting)
@@ -170,6 +183,12 @@ async def each_file(args: argparse.Namespace, tasks: Sequence[Task], options: ob
     if failed:
         raise InputError(f"{failed} failed, as named above; {summary}")
     print(summary)
+
+
+def _in_time(item: Item) -> list[str | int]:
+    """So that frame 9 comes before frame 10."""
+    parts = re.split(r"([0-9]+)", str(item.source))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 async def _work(items: Sequence[Item], make: Make, outputs: OutputFolder, at_once: int) -> int:

@@ -5,12 +5,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-NOT_FLAGS = "format", "alpha"
-"""The command line has formats of its own, and fuses nothing."""
+NOT_FLAGS = {"format"}
+"""The command line has formats of its own."""
 
 
 def option_names(options: type[BaseModel]) -> list[str]:
-    return sorted(options.model_fields.keys() - {*NOT_FLAGS})
+    return sorted(options.model_fields.keys() - NOT_FLAGS)
 
 
 def add_option_flags(parser: ArgumentParser, options: type[BaseModel]) -> None:

@@ -11,6 +11,7 @@ import os
 from collections.abc import AsyncIterable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from itertools import chain, count
 from pathlib import Path
 from typing import IO
@@ -72,9 +73,15 @@ class OutputFolder:
         )
 
     def plan(
-        self, paths: Sequence[Path], suffixes: Set[str], kind: str, suffix: str, options: object
+        self,
+        paths: Sequence[Path],
+        suffixes: Set[str],
+        kind: str,
+        suffix: str,
+        options: object,
+        pattern: str,
     ) -> list[Item]:
-        inputs = self._inputs(paths, suffixes)
+        inputs = self._inputs(paths, suffixes, pattern)
         given = {_alike(os.path.realpath(place)) for place in inputs}
         taken = {_alike(name) for name in self.records}
         if suffix:
@@ -106,7 +113,9 @@ class OutputFolder:
             items.append(Item(source, record, finished))
         return items
 
-    def _inputs(self, paths: Iterable[Path], suffixes: Set[str]) -> dict[Path, tuple[Path, Path]]:
+    def _inputs(
+        self, paths: Iterable[Path], suffixes: Set[str], pattern: str
+    ) -> dict[Path, tuple[Path, Path]]:
         """By where each lies: its path as given, and its place within a given folder."""
         inputs: dict[Path, tuple[Path, Path]] = {}
         results = {
@@ -119,7 +128,7 @@ class OutputFolder:
             # The results of one run are not inputs of the next, unless their folder is asked for.
             asked = self.folder in path.resolve().parents
             for file in list_files(path, suffixes):
-                if asked or _place(file) not in results:
+                if fnmatchcase(file.name, pattern) and (asked or _place(file) not in results):
                     inputs.setdefault(_place(file), (file, file.relative_to(path)))
         return inputs
 

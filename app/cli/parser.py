@@ -99,8 +99,11 @@ def _option_flags(parser: argparse.ArgumentParser, command: str) -> None:
         parser.add_argument("--format", choices=["frames", *CHAIN_FILES], default="last")
     else:
         add_option_flags(parser, PredictionOptions)
-        files = [name for name, format in MAP_FORMATS.items() if format.suffix]
-        parser.add_argument("--format", choices=files, default="png")
+        add = parser.add_argument
+        add("--format", choices=[*MAP_FORMATS], default="png")
+        add("--match", default="*", metavar="PATTERN", help="of names, such as '*.depth.png'")
+        add("--rgb", type=Path, metavar="DIR", help="photos of the same names, to fuse")
+        add("--sequence", action="store_true", help="each folder is a recording: keep it steady")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,19 +7,21 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from hopmix.app.client.in_process import InProcess
 from hopmix.app.client.inputs import Source, read_source
+from hopmix.app.client.recording import Recording, require_steadiable, unlabelled
 from hopmix.app.client.remote import Remote
 from hopmix.app.client.results import Frame, HopmixError, Prediction
-from hopmix.app.settings import load_settings
+from hopmix.app.settings import Settings, load_settings
 from hopmix.app.tasks.formats import CHAIN_FILES
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
-from hopmix.app.tasks.zero_pair import split_route
+from hopmix.app.tasks.zero_pair import PredictionRequest, split_route
 from hopmix.models.card import Card, MixMatchCard
 from hopmix.models.errors import InputError
+from hopmix.models.files.depth import ALL_HOLES
 from hopmix.models.schema import validated
 from hopmix.worker.protocol import CardT, Failure
 
@@ -86,17 +88,38 @@ class AsyncClient:
             return await self._transport.picture(await _read(image, is_photo=True), asked)
 
     async def predict(
-        self, route: str, image: Source, *, fuse: Source | None = None, **options: Any
+        self,
+        route: str,
+        image: Source,
+        *,
+        fuse: Source | None = None,
+        recording: Recording | None = None,
+        **options: Any,
     ) -> Prediction:
         """Along a route such as `depth-to-seg`. `fuse` is an aligned photo of the same view."""
-        with _as_hopmix_errors():
-            source, target = split_route(route)
-            asked = validated(PredictionOptions, options)
-            files = {"image": await _read(image, is_photo=False)}
-            if fuse is not None:
+        async with recording.turn() if recording else nullcontext() as before:
+            with _as_hopmix_errors():
+                names, asked = split_route(route), validated(PredictionOptions, options)
                 card = await self.card(asked.model, MixMatchCard)
-                files[card.anchor] = await _read(fuse, is_photo=True)
-            return await self._transport.predict(source, target, files, asked)
+                PredictionRequest.check(card, *names, asked, Settings.model_construct())
+                source, target = (card.modalities[name] for name in names)
+                if recording:
+                    require_steadiable(source, target)
+                files = {"image": await _read(image, is_photo=False)}
+                if fuse is not None:
+                    files[card.anchor] = await _read(fuse, is_photo=True)
+            try:
+                with _as_hopmix_errors():
+                    answer = await self._transport.predict(*names, files, asked)
+            except HopmixError as error:
+                if not (recording and error.detail.startswith(ALL_HOLES)):
+                    raise
+                answer, recording = unlabelled(files["image"], source, target, card.fov), None
+            if before:
+                await before.wait()
+            if recording:
+                answer = await asyncio.to_thread(recording.steadied, answer)
+        return Prediction(await asyncio.to_thread(lambda: answer.values), {**answer.facts}, answer)
 
 
 class Client:
@@ -146,11 +169,9 @@ class Client:
         """One file: the `last` frame, a `strip`, `gif` or `mp4` of the hops, or a `zip`."""
         return self._wait(self._client.render(image, format, **options))
 
-    def predict(
-        self, route: str, image: Source, *, fuse: Source | None = None, **options: Any
-    ) -> Prediction:
-        """Along a route such as `depth-to-seg`. `fuse` is an aligned photo of the same view."""
-        return self._wait(self._client.predict(route, image, fuse=fuse, **options))
+    def predict(self, route: str, image: Source, **options: Any) -> Prediction:
+        """Along a route such as `depth-to-seg`. It also takes `fuse` and `recording`."""
+        return self._wait(self._client.predict(route, image, **options))
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
         if not self._thread.is_alive():

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hopmix.app.client.results import Frame, Prediction
+from hopmix.app.client.results import Frame
 from hopmix.app.settings import Settings
 from hopmix.app.tasks.frames import PreparedChain
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.search import PreparedSearch
 from hopmix.app.tasks.translate import ChainRequest
@@ -76,7 +77,7 @@ class InProcess:
 
     async def predict(
         self, source: str, target: str, files: Mapping[str, bytes], options: PredictionOptions
-    ) -> Prediction:
+    ) -> MapAnswer:
         card, step = await self._model(options.model, MixMatchCard)
         asked = PredictionRequest.check(card, source, target, options, self.settings)
         if extra := files.keys() - {"image", *asked.fusable}:
@@ -84,8 +85,7 @@ class InProcess:
         opened = {name: io.BytesIO(data) for name, data in files.items()}
         prepared = await self._off_loop(partial(asked.prepare, opened))
         (frame,) = [frame async for frame in self._run(prepared, step)]
-        values = await self._off_loop(partial(prepared.values, frame))
-        return Prediction(values, prepared.spec.target, prepared.spec.facts)
+        return prepared.answer(frame)
 
     async def _chain(self, image: bytes, options: ChainOptions) -> tuple[PreparedChain, Step]:
         card, step = await self._model(options.model, HopperCard)

@@ -15,11 +15,14 @@ from urllib.parse import quote
 import httpx2
 import numpy as np
 
-from hopmix.app.client.results import Frame, HopmixError, Prediction
+from hopmix.app.client.results import Frame, HopmixError
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.search import Found
 from hopmix.models.card import CARD, Card, MixMatchCard
 from hopmix.models.errors import InputError
+from hopmix.models.files.open import MAX_PIXELS
+from hopmix.models.files.resize import size_of
 from hopmix.worker.protocol import CardT, pick_card
 
 TRANSIENT = 408, 410, 429, 502, 503
@@ -150,20 +153,25 @@ class Remote:
 
     async def predict(
         self, source: str, target: str, files: Mapping[str, bytes], options: PredictionOptions
-    ) -> Prediction:
+    ) -> MapAnswer:
         path = f"/zero-pair/{quote(source, safe='')}-to-{quote(target, safe='')}"
         response = await self._fetch(
-            "POST", path, files=files, params=_query(options, format="npy")
+            "POST", path, files=files, params=_query(options, format="coarse")
         )
         known = self.cards.get(options.model)
         if not known or known.digest != response.headers["x-digest"]:
             await self.models()
         found = {name: response.headers.get(f"x-{name.replace('_', '-')}") for name in FACTS}
-        return Prediction(
+        facts = {name: float(value) for name, value in found.items() if value}
+        card = pick_card(self.cards, options.model, MixMatchCard)
+        given, wanted = card.modalities[source], card.modalities[target]
+        upload = io.BytesIO(files["image"]), MAX_PIXELS, options.units_per_meter
+        guide, _ = await asyncio.to_thread(given.read_upload, *upload)
+        coarse, camera = (
             np.load(io.BytesIO(response.content)),
-            pick_card(self.cards, options.model, MixMatchCard).modalities[target],
-            {name: float(value) for name, value in found.items() if value},
+            options.camera(size_of(guide), card.fov),
         )
+        return MapAnswer(coarse, lambda: guide, given, wanted, camera, facts)
 
     async def _fetch(self, method: str, path: str, **asked: Any) -> httpx2.Response:
         patience, seconds = _Patience(self.patience), JOB_SECONDS if method == "POST" else 10

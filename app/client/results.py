@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.search import Found
 from hopmix.models.files.open import MAX_PIXELS, PHOTO_FORMATS, opened
 from hopmix.models.files.photos import Encoding, encode
 from hopmix.models.files.raster import Raster
 from hopmix.models.files.resize import Map
-from hopmix.models.modalities import Categorical, Modality
+from hopmix.models.modalities import Categorical
 
 
 class HopmixError(Exception):
@@ -66,21 +67,37 @@ class Frame:
 class Prediction:
     array: Map = field(repr=False)
     """At the input's size: H×W float32 metres, H×W uint8 class ids, or H×W×C uint8."""
-    modality: Modality = field(repr=False)
     facts: dict[str, float]
     """What was assumed and read: `fov` and, of depth, `units_per_meter` and `median_depth`."""
+    answer: MapAnswer = field(repr=False)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The name of each id in a map of classes."""
-        return self.modality.classes if isinstance(self.modality, Categorical) else ()
+        return target.classes if isinstance(target := self.answer.target, Categorical) else ()
+
+    @property
+    def confidences(self) -> dict[str, float]:
+        """For each class in the map, its mean probability where it won."""
+        summary = self.answer.target.summary(self.array, self.answer.coarse)
+        return {each["name"]: each["confidence"] for each in summary.get("classes", ())}
+
+    @cached_property
+    def probabilities(self) -> Map | None:
+        """C×H×W float16 for a map of classes, in the order of `classes`."""
+        return self.answer.probabilities if self.classes else None
+
+    @property
+    def valid(self) -> Map:
+        """H×W: false where the input had a hole or no label, so that the answer is a guess."""
+        return self.answer.source.known(self.answer.guide)
 
     @property
     def image(self) -> Image.Image:
         """To save as a PNG: class ids with a palette, 16-bit millimetres, or RGB."""
-        return self.modality.to_image(self.array)
+        return self.answer.target.to_image(self.array)
 
     @property
     def preview(self) -> Image.Image:
         """In colour, with a legend."""
-        return self.modality.preview(self.array)
+        return self.answer.target.preview(self.array)

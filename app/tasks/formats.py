@@ -4,23 +4,18 @@ The routes, the client and the command line all take their choices from these. E
 from bare pixels, so none carries an upload's metadata.
 """
 
-import base64
-import io
-import json
 import re
 import time
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
 from PIL import Image
 
 from hopmix.app.tasks import animation
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.models.files.photos import ENCODINGS, Encoding, encode
-from hopmix.models.files.resize import Map
-from hopmix.models.modalities import Modality
 
 
 class Frames(Protocol):
@@ -122,54 +117,20 @@ CHAIN_FORMATS = {
 CHAIN_FILES = [name for name, format in CHAIN_FORMATS.items() if format.write]
 
 
-class MapAnswer(NamedTuple):
-    values: Map
-    """At the upload's size."""
-    modality: Modality
-    facts: Mapping[str, float]
-    coarse: Map | None = None
-    """The network's own output, which a client does not get."""
-
-
 class MapFormat(NamedTuple):
     write: Callable[[MapAnswer], bytes]
     media_type: str
-    suffix: str | None
-    """None if the command line cannot write it, since it needs the network's own output."""
-
-
-def _npy(answer: MapAnswer) -> bytes:
-    np.save(file := io.BytesIO(), answer.values)
-    return file.getvalue()
-
-
-def _png(answer: MapAnswer) -> bytes:
-    return encode(answer.modality.to_image(answer.values))
-
-
-def _preview(answer: MapAnswer) -> bytes:
-    return encode(answer.modality.preview(answer.values))
-
-
-def _json(answer: MapAnswer) -> bytes:
-    assert answer.coarse is not None
-    height, width = answer.values.shape[:2]
-    body = {
-        "width": width,
-        "height": height,
-        **answer.facts,
-        **answer.modality.summary(answer.values, answer.coarse),
-        "media_type": "image/png",
-        "image": base64.b64encode(_png(answer)).decode(),
-    }
-    return json.dumps(body).encode()
+    suffix: str
 
 
 MAP_FORMATS = {
-    "png": MapFormat(_png, "image/png", ".png"),
-    "preview": MapFormat(_preview, "image/png", ".png"),
-    "json": MapFormat(_json, "application/json", None),
-    "npy": MapFormat(_npy, "application/x-npy", ".npy"),
+    "png": MapFormat(MapAnswer.png, "image/png", ".png"),
+    "preview": MapFormat(MapAnswer.preview, "image/png", ".png"),
+    "json": MapFormat(MapAnswer.json, "application/json", ".json"),
+    "npy": MapFormat(MapAnswer.npy, "application/x-npy", ".npy"),
+    "npz": MapFormat(MapAnswer.npz, "application/x-npz", ".npz"),
+    "ply": MapFormat(MapAnswer.ply, "application/x-ply", ".ply"),
+    "coarse": MapFormat(MapAnswer.coarse_npy, "application/x-npy", ".npy"),
 }
 
 

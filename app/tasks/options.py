@@ -17,7 +17,9 @@ from hopmix.app.tasks.formats import CHAIN_FORMATS, MAP_FORMATS
 from hopmix.models.card import MAX_FOV, MAX_HOPS, MIN_FOV, MIN_SIZE
 from hopmix.models.errors import InputError
 from hopmix.models.files.photos import Box, Encoding
+from hopmix.models.files.raster import Size
 from hopmix.models.ganhopper.subjects import MAX_SUBJECTS
+from hopmix.models.mixmatch.camera import Camera
 from hopmix.models.schema import Schema
 
 if TYPE_CHECKING:
@@ -33,6 +35,15 @@ ModelName = Annotated[
 ]
 
 
+def _between_commas(value: Any) -> Any:
+    is_list = hasattr(value, "__iter__") and not isinstance(value, str)
+    return ",".join(map(str, value)) if is_list else value
+
+
+Numbers = Annotated[str, BeforeValidator(_between_commas)]
+"""Text, which Python callers may give as a tuple."""
+
+
 class ChainOptions(Schema):
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] | Literal["auto"] | None = Field(
         None, description="1 to 32, or `auto` to stop on arrival. Default: the model's"
@@ -42,7 +53,7 @@ class ChainOptions(Schema):
     size: int | None = Field(
         None, ge=MIN_SIZE, le=1 << 16, description="The short side to work at. Default: the model's"
     )
-    crop: str | None = Field(
+    crop: Numbers | None = Field(
         None,
         max_length=64,
         description="`auto` for the subject that the model finds, `none` for the whole picture, or "
@@ -76,12 +87,6 @@ class ChainOptions(Schema):
             }[str(info.field_name)]
             raise PydanticCustomError("choice", "give {wanted}", {"wanted": wanted}) from None
 
-    @field_validator("crop", mode="before")
-    @classmethod
-    def _from_numbers(cls, value: Any) -> Any:
-        is_box = hasattr(value, "__iter__") and not isinstance(value, str)
-        return ",".join(map(str, value)) if is_box else value
-
     @property
     def box(self) -> Box | None:
         if self.crop is None or self.crop in ("auto", "none"):
@@ -104,6 +109,16 @@ class PredictionOptions(Schema):
         le=MAX_FOV,
         description="The camera's horizontal field of view in degrees. Default: the model's",
     )
+    intrinsics: Numbers | None = Field(
+        None, max_length=128, description="fx,fy,cx,cy in pixels of the upload, in place of `fov`"
+    )
+    turn: int = Field(
+        0,
+        ge=0,
+        le=270,
+        multiple_of=90,
+        description="The clockwise turn in degrees that would bring the upload upright",
+    )
     units_per_meter: float | None = Field(
         None,
         ge=1e-9,
@@ -113,3 +128,24 @@ class PredictionOptions(Schema):
     alpha: float | None = Field(
         None, ge=0, le=1, description="The weight of `image` against `rgb`. Default: the model's"
     )
+
+    def camera(self, size: Size, usual_fov: float) -> Camera:
+        """That of an upload of this size."""
+        if self.intrinsics is None:
+            return Camera.with_fov(self.fov or usual_fov, size)
+        if self.fov:
+            raise InputError("intrinsics: they include the field of view, so leave out fov")
+        try:
+            fx, fy, cx, cy = map(float, self.intrinsics.split(","))
+        except ValueError:
+            raise InputError("intrinsics: give four numbers as fx,fy,cx,cy") from None
+        camera = Camera(fx, fy, cx, cy, size)
+        centred = all(
+            0.3 < centre / side < 0.7 for centre, side in zip((cx, cy), size, strict=True)
+        )
+        if not (centred and fx > 0 and 0.5 <= fy / fx <= 2 and MIN_FOV <= camera.fov <= MAX_FOV):
+            raise InputError(
+                f"intrinsics: they do not fit a map of {size[0]}×{size[1]}: give fx,fy,cx,cy in "
+                "its own pixels, scaled as it was"
+            )
+        return camera

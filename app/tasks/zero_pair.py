@@ -4,14 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any, Literal, Self
 
+import numpy as np
+
 from hopmix.app.settings import Settings
-from hopmix.app.tasks.formats import MAP_FORMATS, MapAnswer
+from hopmix.app.tasks.formats import MAP_FORMATS
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.options import MapFormatName, PredictionOptions
 from hopmix.models.card import MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.files.open import MAX_PIXELS
 from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map, same_shape, size_of
+from hopmix.models.mixmatch.camera import Camera
 from hopmix.models.mixmatch.view import working_view
 from hopmix.models.modalities import Metric, Modality
 from hopmix.models.schema import Schema
@@ -28,11 +32,16 @@ class PredictionOutputSpec(Schema):
     task: PredictionTask
     source: Modality
     target: Modality
-    size: Size
+    camera: Camera
+    turn: int
     format: MapFormatName
     units_per_meter: float | None
     facts: dict[str, float]
     """What was assumed and read, which the answer echoes."""
+
+    @property
+    def size(self) -> Size:
+        return self.camera.size
 
     @property
     def needs_upload(self) -> bool:
@@ -72,17 +81,17 @@ class PreparedPrediction:
     def reads_later(self) -> bool:
         return self.guide is None
 
-    def values(self, frame: RawFrame) -> Map:
-        """The answer at the upload's size."""
-        spec, guide = self.spec, self.guide
-        if guide is None:
-            guide, _ = spec.source.read_upload(self.file, MAX_PIXELS, spec.units_per_meter)
-        return spec.target.restore(frame.values, guide, spec.source)
+    def answer(self, frame: RawFrame) -> MapAnswer:
+        def guide() -> Map:
+            if self.guide is not None:
+                return self.guide
+            return spec.source.read_upload(self.file, MAX_PIXELS, spec.units_per_meter)[0]
+
+        spec, coarse = self.spec, np.rot90(frame.values, self.spec.turn // 90).copy()
+        return MapAnswer(coarse, guide, spec.source, spec.target, spec.camera, spec.facts)
 
     def body(self, frame: RawFrame) -> bytes:
-        spec = self.spec
-        answer = MapAnswer(self.values(frame), spec.target, spec.facts, frame.values)
-        return MAP_FORMATS[spec.format].write(answer)
+        return MAP_FORMATS[self.spec.format].write(self.answer(frame))
 
 
 @dataclass(frozen=True)
@@ -114,7 +123,12 @@ class PredictionRequest:
                 "units_per_meter is for depth that is sent, and an answer is always in "
                 "millimetres: leave it out"
             )
-        max_pixels = min(settings.max_answer_pixels, settings.max_upload_pixels)
+        metric = [isinstance(card.modalities[name], Metric) for name in (source, target)]
+        if options.format == "ply" and not any(metric):
+            raise InputError("format: a point cloud needs depth as the source or the target")
+        # These take about so many times a picture's memory.
+        heavier = {"npz": card.modalities[target].channels, "ply": 8}.get(options.format, 1)
+        max_pixels = min(settings.max_answer_pixels // heavier, settings.max_upload_pixels)
         return cls(card, source, target, options, max_pixels)
 
     @property
@@ -126,7 +140,8 @@ class PredictionRequest:
         card, options, source = self.card, self.options, self.card.modalities[self.source]
         values, facts = source.read_upload(files["image"], self.max_pixels, options.units_per_meter)
         size, photo = size_of(values), None
-        facts["fov"] = options.fov or card.fov
+        camera = options.camera(size, card.fov)
+        facts["fov"] = round(camera.fov, 6)
         if len(files) > 1:
             photo = self._second(files[card.anchor], size)
             facts["alpha"] = card.alpha if options.alpha is None else options.alpha
@@ -135,7 +150,7 @@ class PredictionRequest:
                 f"alpha weighs a second field named {card.anchor}: send one, or drop alpha"
             )
 
-        view = working_view(card, self.source, values, options.fov, photo)
+        view = working_view(card, self.source, values, camera, photo, options.turn)
         task = PredictionTask(
             model=options.model,
             digest=card.digest,
@@ -149,7 +164,8 @@ class PredictionRequest:
             task=task,
             source=source,
             target=card.modalities[self.target],
-            size=size,
+            camera=camera,
+            turn=options.turn,
             format=options.format,
             units_per_meter=options.units_per_meter,
             facts=facts,

@@ -21,6 +21,9 @@ SATURATED = 65535
 SAMPLE = 60_000
 MANY_VALUES = 40
 """So many different values do not all share a factor by chance."""
+ALL_HOLES = "the depth map is all holes"
+CLOSEST = 0.1
+"""In metres: depth cameras measure nothing nearer."""
 NAMES = "a 16-bit PNG, PGM or TIFF, or a float TIFF, EXR, .npy or .npz"
 _UNITS = "units_per_meter (1000 for millimetres, 5000 for TUM, 256 for KITTI, 1 for metres)"
 _A_PICTURE = (
@@ -59,7 +62,7 @@ def read_depth(
         np.putmask(depth, holes if raster.alpha is None else holes | (raster.alpha == 0), 0)
         if not depth.any():
             raise InputError(
-                "the depth map is all holes (zero, negative, NaN, infinite or 65535): "
+                f"{ALL_HOLES} (zero, negative, NaN, infinite or 65535): "
                 "send one in which the sensor measured something"
             )
         depth /= units
@@ -109,7 +112,11 @@ def check_depth(depth: Depth, span: Span | None, units: float, stated: bool) -> 
     if stated:
         plausible = near_known / 30 <= median <= far_known * 30
     else:
-        plausible = near_known / 3 <= median <= far_known * 1.5 and far <= far_known * 2
+        plausible = median <= far_known * 1.5 and far <= far_known * 2
+        # A whole room in centimetres also reads as near, but it is neither flat nor deep.
+        plausible &= median >= near_known / 3 or (
+            median >= CLOSEST and (units == 1 or far > far_known / 5 or _is_flat(depth))
+        )
         # However deep a room is, its floor or furniture comes near the camera. With a unit five
         # times too small nothing does. Floats are in metres, and raise no such doubt.
         plausible &= units == 1 or near <= max(0.4 * far_known, 3 * near_known)
@@ -123,6 +130,14 @@ def check_depth(depth: Depth, span: Span | None, units: float, stated: bool) -> 
         f"from {near:.4g} to {far:.4g} m, but the model knows scenes of {near_known:g} to "
         f"{far_known:g} m: {remedy}"
     )
+
+
+def _is_flat(depth: Depth) -> bool:
+    """Whether most of it is one plane, on which inverse depth is linear."""
+    rows, columns = np.nonzero(sample := _sample(depth, SAMPLE // 16))
+    places, measured = np.stack([rows, columns, np.ones_like(rows)], 1), sample[rows, columns]
+    fitted = places @ np.linalg.lstsq(places, 1 / measured)[0]
+    return bool(np.mean(abs(fitted * measured - 1) < 0.02) > 0.8)
 
 
 def _sample(values: NDArray[Any], count: int = SAMPLE) -> NDArray[Any]:

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from hopmix.models.card import MixMatchCard, Tangents
 from hopmix.models.files.raster import Size
-from hopmix.models.files.resize import Map, size_of
+from hopmix.models.files.resize import Map
+from hopmix.models.mixmatch.camera import Camera
 
 
 class WorkingView(NamedTuple):
@@ -15,11 +18,17 @@ class WorkingView(NamedTuple):
 
 
 def working_view(
-    card: MixMatchCard, source: str, values: Map, fov: float | None, anchor: Map | None
+    card: MixMatchCard, source: str, values: Map, camera: Camera, anchor: Map | None, turn: int = 0
 ) -> WorkingView:
-    tangents = card.tangents(size_of(values), fov)
-    size = card.working_size(tangents)
-    inputs = {"image": card.modalities[source].resize(values, size)}
+    """Upright, for maps that a clockwise `turn` in degrees would make so."""
+    across, down = camera.tangents[:: -1 if turn % 180 else 1]
+    size = card.working_size((across, down))
+
+    def upright(name: str, values: Map) -> Map:
+        turned = np.ascontiguousarray(np.rot90(values, -turn // 90))
+        return card.modalities[name].resize(turned, size)
+
+    inputs = {"image": upright(source, values)}
     if anchor is not None:
-        inputs["anchor"] = card.modalities[card.anchor].resize(anchor, size)
-    return WorkingView(tangents, size, inputs)
+        inputs["anchor"] = upright(card.anchor, anchor)
+    return WorkingView((across, down), size, inputs)

@@ -29,6 +29,10 @@ class BaseModality(Schema):
     ) -> tuple[Map, Facts]:
         """A file to translate, which is also checked against what the model knows."""
 
+    def known(self, values: Map) -> NDArray[np.bool]:
+        """H×W: false at holes and unlabelled pixels."""
+        return np.ones(values.shape[:2], bool)
+
     @abstractmethod
     def resize(self, values: Map, size: Size) -> Map: ...
 

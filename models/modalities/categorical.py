@@ -52,6 +52,9 @@ class Categorical(BaseModality):
             )
         return labels, {}
 
+    def known(self, values: Map) -> NDArray[np.bool]:
+        return np.not_equal(values, UNLABELLED)
+
     def resize(self, values: Map, size: Size) -> Map:
         return resize_band(values, size, Image.Resampling.NEAREST)
 
@@ -60,6 +63,8 @@ class Categorical(BaseModality):
         return gap
 
     def restore(self, answer: Map, guide: Map, source: BaseModality) -> Map:
+        if not answer.any():
+            return np.full(guide.shape[:2], UNLABELLED, np.uint8)
         answer = answer.astype(np.float32)
         coarse = answer.argmax(2).astype(np.uint8)
         labels = np.array(self.resize(coarse, size_of(guide)))
@@ -79,7 +84,9 @@ class Categorical(BaseModality):
     def summary(self, values: Map, answer: Map) -> dict[str, Any]:
         """The classes present, largest first. Confidence is the mean probability where one won."""
         winners, counts, classes = answer.argmax(2), Image.fromarray(values).histogram(), []
-        for index in sorted(np.flatnonzero(counts).tolist(), key=lambda index: -counts[index]):
+        for index in sorted(
+            np.flatnonzero(counts[:UNLABELLED]).tolist(), key=lambda index: -counts[index]
+        ):
             won = answer[..., index][winners == index]
             confidence = won.mean(dtype=float) if won.size else answer[..., index].max()
             classes.append(

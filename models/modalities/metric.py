@@ -45,6 +45,9 @@ class Metric(BaseModality):
         median = check_depth(depth, self.span, units, stated=bool(units_per_meter))
         return depth, {"units_per_meter": units, "median_depth": round(median, 3)}
 
+    def known(self, values: Map) -> NDArray[np.bool]:
+        return values > 0
+
     def resize(self, values: Map, size: Size) -> Map:
         """The mean of what was measured, so that a hole does not pull its rim toward the camera."""
         total = resize_band(values, size, Image.Resampling.BOX)

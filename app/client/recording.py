@@ -1,0 +1,57 @@
+"""A run of depth frames whose classes are kept steady."""
+
+import asyncio
+import io
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from hopmix.app.tasks.map_answer import MapAnswer
+from hopmix.models.errors import InputError
+from hopmix.models.files.open import DEPTH_FORMATS, MAX_PIXELS, opened
+from hopmix.models.files.resize import size_of
+from hopmix.models.mixmatch.camera import Camera
+from hopmix.models.mixmatch.sequence import Steadier
+from hopmix.models.modalities import Categorical, Metric, Modality
+
+
+class Recording:
+    """Give one to `predict` with each frame. Calls count in the order they began."""
+
+    def __init__(self) -> None:
+        self._steadier = Steadier()
+        self._last: asyncio.Event | None = None
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[asyncio.Event | None]:
+        """Takes the next place in line, and gives the event of the frame before being done."""
+        before, self._last = self._last, (done := asyncio.Event())
+        try:
+            yield before
+        finally:
+            try:
+                if before:  # or a frame that failed early would let the next one pass it
+                    await before.wait()
+            finally:
+                done.set()
+
+    def steadied(self, answer: MapAnswer) -> MapAnswer:
+        size, guide = size_of(answer.coarse), answer.guide
+        depth, camera = answer.source.resize(guide, size), answer.camera.resized(size)
+        coarse = self._steadier(answer.coarse, depth, camera)
+        return replace(answer, coarse=coarse, read_guide=lambda: guide)
+
+
+def require_steadiable(source: Modality, target: Modality) -> None:
+    if not (isinstance(source, Metric) and isinstance(target, Categorical)):
+        raise InputError("a sequence is steadied by its depth: use a route from depth to classes")
+
+
+def unlabelled(data: bytes, source: Modality, target: Modality, fov: float) -> MapAnswer:
+    """The answer to a frame that is all holes."""
+    with opened(io.BytesIO(data), MAX_PIXELS, DEPTH_FORMATS, "") as decoder:
+        size = decoder.size
+    coarse, holes = np.zeros((1, 1, target.channels), np.float16), np.zeros(size[::-1], np.float32)
+    return MapAnswer(coarse, lambda: holes, source, target, Camera.with_fov(fov, size), {})

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +118,14 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     photos = [path for path in args.paths if path not in clips]
     tasks = [
         Task(photos, make, SUFFIXES, f"translate {args.format}{suffix}", suffix, args.at_once),
-        Task(clips, video_maker(client, asked) if clips else make, set(), "video", ".mp4", 1),
+        Task(
+            clips,
+            video_maker(client, replace(asked, settings=load_settings({}))) if clips else make,
+            set(),
+            "video",
+            ".mp4",
+            1,
+        ),
     ]
     await each_file(args, [task for task in tasks if task.paths], made_by)
 
@@ -142,13 +150,17 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
         require_steadiable(card.modalities[source], card.modalities[target])
     if args.rgb and not asked.fusable:
         raise InputError(f"--rgb: {card.anchor} cannot be fused on this route, so leave it out")
-    photos = Partners(args.rgb, source) if args.rgb else None
+    photos = Partners(args.rgb, source, args.paths) if args.rgb else None
     format, recordings = formats.MAP_FORMATS[args.format], defaultdict[Path, Recording](Recording)
 
     async def make(path: Path) -> Parts:
         fuse = photos.of(path) if photos else None
         recording = recordings[path.parent] if args.sequence else None
         found = await client.predict(args.route, path, fuse=fuse, recording=recording, **given)
+        try:
+            asked.require_fits(found.answer.camera.size)
+        except InputError as error:
+            raise HopmixError(str(error), error.status) from error
         yield "", await asyncio.to_thread(format.write, found.answer)
 
     kind = f"{args.route} {args.format}{format.suffix}"
@@ -186,7 +198,7 @@ async def each_file(args: argparse.Namespace, tasks: Sequence[Task], options: ob
 
 
 def _in_time(item: Item) -> list[str | int]:
-    """So that frame 9 comes before frame 10."""
+    """A sort key that puts frame 9 before frame 10."""
     parts = re.split(r"([0-9]+)", str(item.source))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 

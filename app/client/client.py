@@ -105,6 +105,8 @@ class AsyncClient:
                 source, target = (card.modalities[name] for name in names)
                 if recording:
                     require_steadiable(source, target)
+                    units = asked.units_per_meter or recording.units_per_meter
+                    asked = asked.model_copy(update={"units_per_meter": units})
                 files = {"image": await _read(image, is_photo=False)}
                 if fuse is not None:
                     files[card.anchor] = await _read(fuse, is_photo=True)
@@ -119,7 +121,7 @@ class AsyncClient:
                 await before.wait()
             if recording:
                 answer = await asyncio.to_thread(recording.steadied, answer)
-        return Prediction(await asyncio.to_thread(lambda: answer.values), {**answer.facts}, answer)
+        return await asyncio.to_thread(Prediction.of, answer)
 
 
 class Client:

@@ -23,10 +23,12 @@ class Recording:
     def __init__(self) -> None:
         self._steadier = Steadier()
         self._last: asyncio.Event | None = None
+        self.units_per_meter: float | None = None
+        """As read from an earlier frame, so that a very near or far one is not doubted."""
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[asyncio.Event | None]:
-        """Takes the next place in line, and gives the event of the frame before being done."""
+        """Take the next place in line. The event is set once the frame before is done."""
         before, self._last = self._last, (done := asyncio.Event())
         try:
             yield before
@@ -40,8 +42,9 @@ class Recording:
     def steadied(self, answer: MapAnswer) -> MapAnswer:
         size, guide = size_of(answer.coarse), answer.guide
         depth, camera = answer.source.resize(guide, size), answer.camera.resized(size)
+        self.units_per_meter = answer.facts["units_per_meter"]
         coarse = self._steadier(answer.coarse, depth, camera)
-        return replace(answer, coarse=coarse, read_guide=lambda: guide)
+        return replace(answer, coarse=coarse, read_guide=guide.view)
 
 
 def require_steadiable(source: Modality, target: Modality) -> None:
@@ -54,4 +57,4 @@ def unlabelled(data: bytes, source: Modality, target: Modality, fov: float) -> M
     with opened(io.BytesIO(data), MAX_PIXELS, DEPTH_FORMATS, "") as decoder:
         size = decoder.size
     coarse, holes = np.zeros((1, 1, target.channels), np.float16), np.zeros(size[::-1], np.float32)
-    return MapAnswer(coarse, lambda: holes, source, target, Camera.with_fov(fov, size), {})
+    return MapAnswer(coarse, holes.view, source, target, Camera.with_fov(fov, size), {"fov": fov})

@@ -171,7 +171,7 @@ class Remote:
             np.load(io.BytesIO(response.content)),
             options.camera(size_of(guide), card.fov),
         )
-        return MapAnswer(coarse, lambda: guide, given, wanted, camera, facts)
+        return MapAnswer(coarse, guide.view, given, wanted, camera, facts)
 
     async def _fetch(self, method: str, path: str, **asked: Any) -> httpx2.Response:
         patience, seconds = _Patience(self.patience), JOB_SECONDS if method == "POST" else 10

@@ -1,7 +1,7 @@
 """What the client gives back, and what it raises."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -70,6 +70,12 @@ class Prediction:
     facts: dict[str, float]
     """What was assumed and read: `fov` and, of depth, `units_per_meter` and `median_depth`."""
     answer: MapAnswer = field(repr=False)
+
+    @classmethod
+    def of(cls, answer: MapAnswer) -> "Prediction":
+        """It holds only arrays, so that it can be pickled and does not keep the upload."""
+        answer = replace(answer, read_guide=answer.guide.view)
+        return cls(answer.values, {**answer.facts}, answer)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ def pictures_in_gif(hops: int) -> int:
 
 
 def write_gif(keys: Sequence[Image.Image]) -> bytes:
-    """With one palette, or what the model left alone would flicker."""
+    """All its pictures share one palette, since with one each the background would flicker."""
     last, sample = pictures_in_gif(len(keys) - 1) - 1, (PALETTE_SIDE, PALETTE_SIDE)
     sheet = Image.new("RGB", (PALETTE_SIDE * len(keys), PALETTE_SIDE))
     for index, key in enumerate(keys):

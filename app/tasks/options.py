@@ -77,7 +77,7 @@ class ChainOptions(Schema):
     def _one_message(
         cls, value: object, check: ValidatorFunctionWrapHandler, info: ValidationInfo
     ) -> Any:
-        """In place of one for each member of the union."""
+        """pydantic would give a message for each member of the union."""
         try:
             return check(value)
         except ValidationError:
@@ -130,7 +130,11 @@ class PredictionOptions(Schema):
     )
 
     def camera(self, size: Size, usual_fov: float) -> Camera:
-        """That of an upload of this size."""
+        """The camera that took an upload of this size."""
+        if self.intrinsics is None and not self.fov and self.turn % 180:
+            # On a map that lies on its side, the usual angle is that of the long side.
+            focal = Camera.with_fov(usual_fov, (max(size), min(size))).fx
+            return Camera.with_fov(usual_fov, size)._replace(fx=focal, fy=focal)
         if self.intrinsics is None:
             return Camera.with_fov(self.fov or usual_fov, size)
         if self.fov:

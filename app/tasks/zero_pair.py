@@ -11,7 +11,7 @@ from hopmix.app.tasks.formats import MAP_FORMATS
 from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.options import MapFormatName, PredictionOptions
 from hopmix.models.card import MixMatchCard
-from hopmix.models.errors import InputError
+from hopmix.models.errors import InputError, TooLarge
 from hopmix.models.files.open import MAX_PIXELS
 from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map, same_shape, size_of
@@ -126,9 +126,7 @@ class PredictionRequest:
         metric = [isinstance(card.modalities[name], Metric) for name in (source, target)]
         if options.format == "ply" and not any(metric):
             raise InputError("format: a point cloud needs depth as the source or the target")
-        # These take about so many times a picture's memory.
-        heavier = {"npz": card.modalities[target].channels, "ply": 8}.get(options.format, 1)
-        max_pixels = min(settings.max_answer_pixels // heavier, settings.max_upload_pixels)
+        max_pixels = min(settings.max_answer_pixels, settings.max_upload_pixels)
         return cls(card, source, target, options, max_pixels)
 
     @property
@@ -136,10 +134,21 @@ class PredictionRequest:
         """The second file that may be sent."""
         return [] if self.card.anchor in (self.source, self.target) else [self.card.anchor]
 
+    def require_fits(self, size: Size) -> None:
+        """Two formats take several times a picture's memory, and so have lower limits."""
+        format, channels = self.options.format, self.card.modalities[self.target].channels
+        limit = self.max_pixels / {"npz": max(1, channels / 2), "ply": 8}.get(format, 1)
+        if size[0] * size[1] > limit:
+            raise TooLarge(
+                f"format={format} holds {limit / 1e6:.1f} megapixels at most, and the map is "
+                f"{size[0]}×{size[1]}: shrink it, or use format=npy"
+            )
+
     def prepare(self, files: Mapping[str, IO[bytes]]) -> PreparedPrediction:
         card, options, source = self.card, self.options, self.card.modalities[self.source]
         values, facts = source.read_upload(files["image"], self.max_pixels, options.units_per_meter)
         size, photo = size_of(values), None
+        self.require_fits(size)
         camera = options.camera(size, card.fov)
         facts["fov"] = round(camera.fov, 6)
         if len(files) > 1:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from PIL import Image
+from PIL import Image, ImageOps
 from tqdm import tqdm
 
 from hopmix.app.client import AsyncClient, HopmixError
@@ -36,6 +36,7 @@ BICUBIC = Image.Resampling.BICUBIC
 class VideoTranslation:
     client: AsyncClient
     asked: ChainRequest
+    found: bool = False
 
     async def run(self, source: Path, target: Path) -> None:
         with reading(source) as reader:
@@ -57,7 +58,7 @@ class VideoTranslation:
 
             async def shots() -> AsyncGenerator[Shot]:
                 for shot in reader.shots():
-                    yield shot._replace(picture=shot.picture.resize(self.size, BICUBIC))
+                    yield shot._replace(picture=ImageOps.pad(shot.picture, self.size))
 
             if self.asked.searches:
                 done = _in_order(self._with_subject_changed, self._tracked(shots()))
@@ -67,6 +68,11 @@ class VideoTranslation:
                 async for shot in done:
                     writer.write(writer.converted(shot.picture), shot.at, shot.duration)
                     bar.update()
+        if self.asked.searches and not self.found:
+            raise InputError(
+                f"{self.asked.options.model} {NO_SUBJECT} to follow in any frame: use "
+                "--crop none for the whole picture"
+            )
 
     async def _tracked(
         self, shots: AsyncGenerator[Shot]
@@ -101,6 +107,7 @@ class VideoTranslation:
     async def _with_subject_changed(self, tracked: tuple[Shot, Square | None]) -> Shot:
         shot, square = tracked
         if square:
+            self.found = True
             x, y, width, height = bounds = square.bounds(self.size)
             side, box = self.asked.side(), (x, y, x + width, y + height)
             part = shot.picture.resize(square.fit(side, (width, height)), BICUBIC, box)
@@ -111,7 +118,7 @@ class VideoTranslation:
     async def _changed(self, shot: Shot) -> Shot:
         whole = self.asked.options.box or (0, 0, *self.original)
         x, y, width, height = box = scaled_box(whole, self.original, self.size)
-        size = self.asked.working_size(whole[2:])
+        size = self.asked.working_size((width, height))
         before = shot.picture.resize(size, BICUBIC, (x, y, x + width, y + height))
         await asyncio.to_thread(
             carry_back, shot.picture, box, before, await self._last_frame(before)

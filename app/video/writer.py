@@ -26,6 +26,7 @@ class VideoWriter:
         codec.pix_fmt, codec.time_base, codec.color_range = "yuv420p", tick, LIMITED_RANGE
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.thread_type = "AUTO"
+        codec.max_b_frames = 0  # with them, a video of uneven rate is given the wrong length
         self.stream.time_base = tick
         self.durations: dict[int, int] = {}
 

@@ -21,20 +21,24 @@ class Tracker:
     def __init__(self, number: int) -> None:
         self.number, self.track, self.missed = number, 0, 0
         self.last: Square | None = None
+        self.company: Sequence[Square] = ()
+        """All that were found when the subject was last seen."""
 
     def follow(self, found: Sequence[Square]) -> Sighting | None:
         """`found` are the next frame's subjects, the most prominent first."""
+        wanted = found[self.number - 1] if len(found) >= self.number else None
         if last := self.last:
             nearest = min(found, key=lambda square: _apart(square, last), default=None)
             if nearest and _apart(nearest, last) < NEAR:
-                self.last, self.missed = nearest, 0
+                self.last, self.company, self.missed = nearest, found, 0
                 return self.track, nearest
             self.missed += 1
-            if self.missed < REACH:
+            # A face in a new place means a cut or a leap. One that was there is a bystander.
+            new = wanted and all(_apart(wanted, other) >= NEAR for other in self.company)
+            if self.missed < REACH and not new:
                 return None
-        self.last = found[self.number - 1] if len(found) >= self.number else None
-        self.track, self.missed = self.track + 1, 0
-        return (self.track, self.last) if self.last else None
+        self.last, self.company, self.track, self.missed = wanted, found, self.track + 1, 0
+        return (self.track, wanted) if wanted else None
 
 
 def steadied(window: Sequence[Sighting | None]) -> Square | None:

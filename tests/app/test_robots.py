@@ -1,6 +1,7 @@
 """What a robot needs of the zero-pair routes: its own camera, rich answers and recordings."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from PIL import Image
 
 from harness import toys
 from harness.serving import saved
-from hopmix import Client
+from hopmix import Client, Recording
 from hopmix.app.cli.main import main
+from hopmix.app.cli.partners import Partners
+from hopmix.app.client import HopmixError
 from hopmix.models.errors import InputError
 from hopmix.models.files.depth import check_depth
 from hopmix.models.mixmatch.camera import Camera
@@ -35,6 +38,9 @@ def test_a_turned_map_gets_the_upright_answer_in_its_own_orientation(http, turn)
     stored = np.rot90(DEPTH, turn // 90).copy()
     answer = array(http, stored, turn=turn, intrinsics=f"130,130,{centre}")
     assert np.mean(answer == np.rot90(upright, turn // 90)) > 0.99
+    assert (
+        np.mean(array(http, stored, turn=turn) == np.rot90(array(http, DEPTH), turn // 90)) > 0.99
+    )
 
 
 def test_intrinsics_stand_for_the_field_of_view(http):
@@ -67,7 +73,7 @@ def test_npz_and_the_client_give_labels_probabilities_and_validity(server):
     assert np.mean(probabilities.argmax(0) == labels) > 0.995
     assert np.allclose(probabilities.sum(0, float), 1, atol=0.01)
     with Client(server.url) as client:
-        found = client.predict("depth-to-seg", DEPTH)
+        found = pickle.loads(pickle.dumps(client.predict("depth-to-seg", DEPTH)))
     assert np.array_equal(found.probabilities, probabilities)
     assert np.array_equal(found.valid, valid)
     classes = post(server.http, DEPTH, format="json").json()["classes"]
@@ -144,3 +150,21 @@ def test_the_command_takes_a_recording_as_it_lies(server, tmp_path, capsys):
     with Client(server.url) as client:
         wanted = client.predict("depth-to-seg", folder / "frame-8.depth.png", fuse=ROOM["rgb"])
     assert np.array_equal(fused[8], wanted.array)
+
+
+def test_a_recording_keeps_its_unit_through_a_frame_that_alone_would_be_doubted(server):
+    near, recording = DEPTH // 20, Recording()
+    assert post(server.http, near).status_code == 422
+    with Client(server.url) as client:
+        client.predict("depth-to-seg", DEPTH, recording=recording)
+        assert client.predict("depth-to-seg", near, recording=recording).facts["median_depth"] < 0.3
+
+
+def test_a_photo_is_never_taken_from_another_recording(tmp_path):
+    for name in ("depth/a/0.png", "depth/b/0.png", "rgb/a/0.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    photos = Partners(tmp_path / "rgb", "depth", [tmp_path / "depth"])
+    assert photos.of(tmp_path / "depth/a/0.png") == tmp_path / "rgb/a/0.jpg"
+    with pytest.raises(HopmixError, match="0 photos"):
+        photos.of(tmp_path / "depth/b/0.png")

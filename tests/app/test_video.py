@@ -9,6 +9,7 @@ from PIL import Image
 from harness import toys
 from harness.serving import opened, psnr
 from hopmix.app.cli.main import main
+from hopmix.app.video.reader import reading
 from hopmix.models.ganhopper.framing import Square
 from hopmix.models.ganhopper.tracking import REACH, Tracker, steadied
 
@@ -74,6 +75,18 @@ def test_the_subject_changes_and_frames_without_one_pass_through(server, tmp_pat
     pairs = zip(decoded(clip), decoded(tmp_path / "out/cat.mp4"), strict=True)
     kept = [psnr(before.to_image(), after.to_image()) > 30 for before, after in pairs]
     assert kept == [True, False, False, True]
+    assert translate(server, clip, "--subject=2", "--out", tmp_path / "none") == 1
+    assert not list(tmp_path.glob("none/*.mp4"))
+
+
+def test_untagged_hd_keeps_the_colours_that_players_show(tmp_path):
+    red = av.VideoFrame.from_image(Image.new("RGB", (1280, 32), (219, 38, 39)))
+    planes = red.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range=1).to_ndarray()
+    with av.open(tmp_path / "red.mp4", "w") as clip:
+        video = clip.add_stream("libx264", 25, width=1280, height=32)
+        clip.mux([*video.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")), *video.encode()])
+    with reading(tmp_path / "red.mp4") as reader:
+        assert next(reader.shots()).picture.getpixel((9, 9)) == pytest.approx((219, 38, 39), abs=3)
 
 
 def test_a_file_that_is_no_video_is_named_and_the_rest_go_on(server, tmp_path, capsys):
@@ -108,4 +121,5 @@ def test_a_track_bridges_a_blink_keeps_its_subject_and_ends_at_a_cut():
     found = [[a, b], [b, a], [b], [], [b, a], *[[b]] * (REACH + 1)]
     places = [square and round(square.corner.real) for square in followed(found)]
     assert places == [0] * 5 + [None] * (REACH - 1) + [300, 300]
+    assert [round(each.corner.real) for each in followed([[a], [a], [b], [b]])] == [0, 0, 300, 300]
     assert round(followed([[a, b]], 2)[0].corner.real) == 300

@@ -25,7 +25,8 @@ from hopmix.models.files.png import write_png
 from hopmix.worker.engine.engine import Engine
 
 FILES = 104
-WHOLE, LIGHT = "/translate?crop=none", "/translate?model=horse2zebra"
+WHOLE, ZEBRA = "/translate?crop=none", "/translate?model=horse2zebra"
+LIGHT = f"{ZEBRA}&size=64"
 
 
 def phone_photo():
@@ -49,7 +50,7 @@ def requests(url, http):
     for callers in (1, 8, 50):
         row("find and 4 hops, 451×300", "/translate", [toys.CAT.read_bytes()], 6, callers)
     row("4 hops, 256×256, `crop=none`", WHOLE, small, 6)
-    row("4 hops of `horse2zebra`, 128×128", LIGHT, cats(128), 6)
+    row("4 hops of `horse2zebra`, 256×256", ZEBRA, small, 6)
     for size in (512, 1024):
         row(f"4 hops at `size={size}`", f"{WHOLE}&size={size}", small, 6)
     row("find and 4 hops, 12-megapixel JPEG", "/translate", phone, 6)
@@ -76,7 +77,7 @@ def requests(url, http):
             time.sleep(1.5)
             before = hop_totals(http)
             row(
-                f"1 hop of `horse2zebra`, behind {callers} callers of 32 hops",
+                f"1 hop at `size=64`, behind {callers} callers of 32 hops",
                 f"{LIGHT}&hops=1",
                 cats(128),
                 3,

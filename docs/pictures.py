@@ -1,13 +1,15 @@
-"""Ray-cast the sample room, and draw the README's pictures with the shipped models.
+"""Ray-cast the sample room, and draw the docs' pictures with the shipped models.
 
-Run from a clone: python -m docs.pictures
+Run from a clone, with chromium on PATH: python -m docs.pictures
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 from harness.serving import opened, serving
 from hopmix.models import folders
@@ -53,6 +55,19 @@ def side_by_side(images, path):
     page.save(path, quality=88)
 
 
+def screenshots(url):
+    """Each tab of the playground, on its sample."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1000, "height": 640}, reduced_motion="reduce")
+        page.goto(url)
+        for tab, control in [("hops", ".views [value='50']"), ("zero-pair", ".answer .surface")]:
+            page.click(f"#{tab}-tab")
+            page.click(f"#{tab}[aria-busy=false] {control}")
+            shot = opened(page.screenshot()).resize((750, 480), Image.Resampling.LANCZOS)
+            shot.save(DOCS / f"playground-{tab}.webp", quality=50, method=6)
+
+
 def main():
     room_depth().save(STATIC / "room-depth.png", optimize=True)
     with serving() as server, Image.open(DOCS / "snapshot.jpg") as cat:
@@ -69,6 +84,7 @@ def main():
         metres = np.asarray(opened(depth)) / np.float32(1000)
         scale = folders.read_card(folders.SHIPPED / "indoor").modalities["depth"]
         side_by_side([scale.to_picture(metres), opened(answer.content)], DOCS / "room.jpg")
+        screenshots(server.url)
 
 
 if __name__ == "__main__":

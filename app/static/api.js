@@ -1,4 +1,5 @@
-// Calls to the server. A request is { path, query, file }, which is also all that curl needs.
+// Calls to the server. A request is { path, query, file, second }, which is all that curl needs.
+// `second` is the { field, file } of another upload, which makes the body a form.
 
 import { askForKey, currentKey } from "./key.js";
 
@@ -19,9 +20,17 @@ export function urlOf({ path, query = {} }) {
 
 export const withQuery = (request, more) => ({ ...request, query: { ...request.query, ...more } });
 
+function bodyOf({ file, second }) {
+  if (!second) return file;
+  const form = new FormData();
+  form.append("image", file);
+  form.append(second.field, second.file);
+  return form;
+}
+
 /** A successful response, after asking for the key if the server wants one. */
 export async function send(request, signal) {
-  const { file: body } = request;
+  const body = bodyOf(request);
   for (;;) {
     const headers = currentKey() ? { Authorization: `Bearer ${currentKey()}` } : {};
     const options = { method: body ? "POST" : "GET", body, headers, signal };
@@ -37,9 +46,11 @@ export async function send(request, signal) {
   }
 }
 
+/** One of the page's own files. It keeps its `url`, since it is not on the user's disk. */
 export async function sample(name, signal) {
-  const blob = await (await send({ path: `static/${name}` }, signal)).blob();
-  return new File([blob], name, { type: blob.type });
+  const request = { path: `static/${name}` };
+  const blob = await (await send(request, signal)).blob();
+  return Object.assign(new File([blob], name, { type: blob.type }), { url: urlOf(request) });
 }
 
 /** The events of an NDJSON answer, up to its `done`. */

@@ -4,18 +4,30 @@ import { urlOf } from "./api.js";
 import { save, template } from "./dom.js";
 import { currentKey } from "./key.js";
 
-const quoted = (word) => (/^[\w@./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+const quoted = (word) => (/^[\w@=./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-/** `output` names the file for an answer that is not a stream. */
+/** A sample is piped in, since it is not on the user's disk. A bare dash is standard input. */
+const pathOf = ({ name, url }) => (url ? "-" : name.replace(/^-$/, "./-"));
+
+/** Unless it is in double quotes, a name's commas and semicolons have a meaning to -F. */
+function formField(field, file) {
+  const path = pathOf(file);
+  const plain = /^[\w./-]+$/.test(path) ? path : `"${path.replace(/["\\]/g, "\\$&")}"`;
+  return `-F ${quoted(`${field}=@${plain}`)}`;
+}
+
+/** With --fail, an error gives a status that is not 0, and is not saved as if it were a picture. */
 function curlLine(request, output) {
-  // -F would give commas and semicolons in a name a meaning, and a bare dash is standard input.
-  const name = request.file.name === "-" ? "./-" : request.file.name;
+  const { file, second } = request;
   return [
-    "curl",
+    ...(file.url ? [`curl --fail -sS ${quoted(file.url)} |`] : []),
+    "curl --fail -sS",
     ...(currentKey() ? ['-H "Authorization: Bearer $HOPMIX_API_KEY"'] : []),
-    `--data-binary ${quoted(`@${name}`)}`,
+    ...(second
+      ? [formField("image", file), formField(second.field, second.file)]
+      : [`--data-binary ${quoted(`@${pathOf(file)}`)}`]),
     quoted(urlOf(request)),
-    output ? `-o ${quoted(output)}` : "-N",
+    `-o ${quoted(output)}`,
   ].join(" ");
 }
 
@@ -40,9 +52,12 @@ export class Command {
     };
   }
 
-  show(request, output) {
+  show({ request, name }) {
     this.#file = request.file;
-    this.#line.textContent = curlLine(request, output);
+    this.#line.textContent = curlLine(request, name);
+    const own = [request.file, request.second?.file].filter((file) => file && !file.url);
+    const needs = `Run it in the folder that holds ${own.map((file) => file.name).join(" and ")}.`;
+    this.#card.querySelector(".hint").textContent = `It saves ${name}. ${own.length ? needs : ""}`;
     this.#copy.textContent = "Copy";
     this.#card.inert = false;
   }

@@ -6,6 +6,9 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+export const button = (label, onclick, className = "") =>
+  element("button", { type: "button", className, onclick }, label);
+
 export const template = (id) => document.getElementById(id).content.cloneNode(true);
 
 /** Sets CSS variables. */
@@ -20,10 +23,28 @@ export function offer(select, choices, wanted) {
   select.replaceChildren(...choices.map(option));
 }
 
+/** Makes each of `buttons` open the hidden file input `picker`. */
+export function onFile(picker, buttons, open) {
+  for (const each of buttons) each.onclick = () => picker.click();
+  picker.onchange = () => {
+    if (picker.files.length) open(picker.files[0]);
+    picker.value = ""; // or the same file could not be chosen twice
+  };
+}
+
 export function save(blob, name) {
   const href = URL.createObjectURL(blob);
   element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10_000); // some browsers read it after the click
+}
+
+/** A file's name without its ending, made safe to begin another file's name. */
+export const stemOf = ({ name }) =>
+  name.replace(/\.\w+$/, "").replace(/[^\p{L}\p{N}-]+/gu, "_").slice(0, 40);
+
+export function goTo(control) {
+  control.scrollIntoView({ block: "center" });
+  control.focus({ preventScroll: true });
 }
 
 export const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
@@ -58,7 +79,7 @@ export function onDrag(node, begin) {
       drag.end?.();
     };
     node.setPointerCapture(press.pointerId);
-    follow("pointermove", (event) => drag.move(pointIn(node, event)));
+    follow("pointermove", (event) => drag.move(pointIn(node, event), event));
     follow("pointerup", release);
     follow("pointercancel", release);
   });

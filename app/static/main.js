@@ -2,8 +2,8 @@
 
 import { send } from "./api.js";
 import { ARROWS } from "./dom.js";
-import { HopsTab } from "./hops.js";
-import { ZeroPairTab } from "./zero-pair.js";
+import { HopsTab } from "./hops/tab.js";
+import { ZeroPairTab } from "./zero-pair/tab.js";
 
 const KINDS = [
   { kind: "ganhopper", id: "hops", Tab: HopsTab },
@@ -38,7 +38,7 @@ function setUpTabs(cards) {
     const [button, root] = [`${id}-tab`, id].map((each) => document.getElementById(each));
     const own = cards.filter((card) => card.kind === kind);
     button.hidden = !own.length;
-    return own.length ? [{ button, root, tab: new Tab(root, own) }] : [];
+    return own.length ? [{ button, root, tab: new Tab(root, own, cards) }] : [];
   });
   const select = (chosen) => {
     for (const entry of entries) {
@@ -46,7 +46,7 @@ function setUpTabs(cards) {
       entry.button.ariaSelected = entry === chosen;
       entry.button.tabIndex = entry === chosen ? 0 : -1;
     }
-    if (!chosen.seen) chosen.tab.sample();
+    if (!chosen.seen) chosen.tab.run();
     chosen.seen = true;
   };
   entries.forEach((entry, index) => {
@@ -59,6 +59,9 @@ function setUpTabs(cards) {
     };
   });
   select(entries[0]);
+  addEventListener("beforeunload", (event) => {
+    if (entries.some(({ tab }) => tab.holdsWork)) event.preventDefault();
+  });
   document.querySelector("[role=tablist]").hidden = false;
   return () => entries.find(({ root }) => !root.hidden).tab;
 }

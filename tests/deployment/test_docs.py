@@ -65,7 +65,7 @@ def test_every_setting_is_described():
     ("name", "schema", "preset", "changes"),
     [
         ("cat2dog", MorphRecipe, "ganhopper-morph", None),
-        ("horse2zebra", HopperRecipe, "ganhopper-compact", RECIPES / "horse2zebra-1.toml"),
+        ("horse2zebra", MorphRecipe, "ganhopper-restyle", None),
     ],
 )
 def test_the_shipped_recipes_make_the_shipped_translators(name, schema, preset, changes):

@@ -30,6 +30,7 @@ def test_an_installed_wheel_serves_its_own_weights(tmp_path, cat):
 
     assert not {"app", "models", "tests"} & {path.name for path in packages.iterdir()}
     assert (packages / "hopmix/training/recipes/ganhopper-compact.toml").exists()
+    assert (packages / "hopmix/app/static/hops/tab.js").exists()
     with running(site / "bin/python", packages / "bin/hopmix", "serve", "--port", 0) as server:
         assert Path(server.printed(r"image=@(\S+)")).is_relative_to(packages)
         with client_for(server.printed(r"ready at (http://[\d.:]+)")) as http:

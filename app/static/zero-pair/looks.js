@@ -1,8 +1,10 @@
 // How each type of modality is shown: a pixel's colour, its value in words, and a legend.
+// The legend of a class map is buttons, each with a class id as its value.
 
-import { clamp, element, styled } from "./dom.js";
+import { clamp, element, styled } from "../dom.js";
 
 const NEAR_TO_FAR = [[253, 231, 140], [240, 130, 60], [180, 50, 110], [70, 30, 130], [15, 15, 60]];
+export const UNLABELLED = 255;
 const BLACK = [0, 0, 0];
 const SATURATED = 65535;
 const SAMPLES = 10_000;
@@ -34,7 +36,8 @@ function categorical(modality, { values }) {
       const present = known.filter(({ id }) => counts[id]);
       return present.sort((a, b) => counts[b.id] - counts[a.id]).map((each) => {
         const share = Math.round((100 * counts[each.id]) / values.length) || "<1";
-        return element("span", {}, swatch(each), element("small", {}, `${share}%`));
+        const parts = [swatch(each), element("small", {}, `${share}%`)];
+        return element("button", { value: each.id }, ...parts);
       });
     },
   };
@@ -71,8 +74,10 @@ function metric(_, { values }, units) {
 
 function image(_, { values, channels }) {
   const levels = (at) => [...values.subarray(at * channels, (at + 1) * channels)];
+  const brightest = (most, value) => (value > most ? value : most);
+  const gain = values instanceof Uint8Array ? 1 : 255 / values.reduce(brightest, 1);
   return {
-    colour: (at) => (channels === 1 ? Array(3).fill(values[at]) : [...levels(at), 0]),
+    colour: (at) => (channels === 1 ? Array(3).fill(gain * values[at]) : [...levels(at), 0]),
     words: (at) => levels(at).join(", "),
     legend: () => [],
   };

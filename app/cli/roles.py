@@ -1,8 +1,10 @@
 """`hopmix serve`, `api` and `worker`. Each imports only its own part: the API needs no torch."""
 
+import ctypes
 import gc
 import logging
 from argparse import Namespace
+from contextlib import suppress
 
 from redis import RedisError
 
@@ -12,6 +14,8 @@ from hopmix.models.errors import InputError
 from hopmix.worker.queue.connection import check_server
 
 log = logging.getLogger(__name__)
+
+M_ARENA_MAX = -8
 
 
 def _settings(args: Namespace) -> Settings:
@@ -47,6 +51,10 @@ def worker(args: Namespace) -> None:
 
 
 def _work(settings: Settings) -> None:
+    # Each thread would get a heap of its own, and keep there what a reload has freed.
+    with suppress(AttributeError):  # only glibc has this
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
     import torch
 
     from hopmix.worker.catalog import Catalog

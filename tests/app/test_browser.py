@@ -162,4 +162,4 @@ def test_the_openapi_page_uploads_an_image_and_calls_no_other_host(visit, server
     with page.expect_response(lambda response: "/translate?" in response.url) as answer:
         page.get_by_role("button", name="Execute").click()
     assert answer.value.status == 200
-    expect(page.locator(".live-responses-table")).to_contain_text('"done"')
+    expect(page.locator(".live-responses-table img")).to_be_visible()

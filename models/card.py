@@ -15,6 +15,7 @@ from pydantic import (
 
 from hopmix.models.files.bands import RGB8, PixelFormat
 from hopmix.models.files.high_bit_depth import Window
+from hopmix.models.mixmatch.camera import Camera
 from hopmix.models.modalities import Modality, ModalityName
 from hopmix.models.schema import Schema
 
@@ -255,8 +256,7 @@ class MixMatchCard(BaseCard):
     """Whether outputs are smoothed by a bilateral filter that the input guides."""
 
     def tangents(self, size: tuple[int, int], fov: float | None = None) -> Tangents:
-        across = math.tan(math.radians(fov or self.fov) / 2)
-        return across, across * size[1] / size[0]
+        return Camera.with_fov(fov or self.fov, size).tangents
 
     def working_size(self, tangents: Tangents) -> tuple[int, int]:
         """The size at which an image has as many pixels per degree as the training images."""

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from hopmix.app.api.errors import MEDIA_TYPE, Problem
-from hopmix.app.api.schemas import Event, JobStatus, PredictionJson
+from hopmix.app.api.schemas import Event, PredictionJson, Status
 from hopmix.app.api.submit import MAX_KEY
 
 Responses = dict[int | str, dict[str, Any]]
@@ -40,7 +40,7 @@ def problems(*statuses: int) -> Responses:
 
 
 def answers(*media_types: str, accepted: bool = False) -> Responses:
-    later: Responses = {202: {"model": JobStatus, "description": "With Prefer: respond-async"}}
+    later: Responses = {202: {"model": Status, "description": "With Prefer: respond-async"}}
     return {200: {"content": _content(*media_types)}, **(later if accepted else {})}
 
 

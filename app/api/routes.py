@@ -10,7 +10,7 @@ from hopmix.app.api.context import Context, ContextDep
 from hopmix.app.api.jobs import OUTPUT_SPEC, PreparedJob
 from hopmix.app.api.openapi import Responses, answers, problems, upload_schema
 from hopmix.app.api.responses import Responder, describe, resumed_at
-from hopmix.app.api.schemas import JobStatus
+from hopmix.app.api.schemas import Status
 from hopmix.app.api.submit import prepare_chain, prepare_prediction, submit_upload
 from hopmix.app.tasks import formats
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
@@ -79,7 +79,7 @@ async def zero_pair(
     return await submit_upload(context, partial(prepare_prediction, context, asked), asked.fusable)
 
 
-@router.get("/jobs/{job}", response_model=JobStatus, response_model_exclude_unset=True)
+@router.get("/jobs/{job}", response_model=Status, response_model_exclude_unset=True)
 async def get_job(job: JobId, context: ContextDep) -> dict[str, Any]:
     """Where a job stands, and how many frames it has made."""
     context.trace.job = job

@@ -26,7 +26,7 @@ class JobFacts(BaseModel):
     alpha: float | None = None
 
 
-class JobStatus(JobFacts):
+class Status(JobFacts):
     status: Literal["queued", "running", "done", "failed", "timeout", "cancelled"]
     frames: int = Field(description="How many have been made")
     queue_ms: float | None = None

@@ -40,7 +40,7 @@ AT_ONCE = 4
 """Files in flight for each core, which fills a GPU's batch on a machine that can feed it."""
 
 
-class Task(NamedTuple):
+class InputGroup(NamedTuple):
     """Inputs whose results are of one kind."""
 
     paths: Sequence[Path]
@@ -113,30 +113,19 @@ async def _translate(client: AsyncClient, args: argparse.Namespace) -> None:
     make, suffix = frames, ""
     if format := formats.CHAIN_FORMATS.get(args.format):
         make, suffix = picture, format.suffix or ENCODINGS[encoding].suffix
-    made_by = given | _made_by(card)
-    clips = [path for path in args.paths if is_video(path)]
-    photos = [path for path in args.paths if path not in clips]
-    tasks = [
-        Task(photos, make, SUFFIXES, f"translate {args.format}{suffix}", suffix, args.at_once),
-        Task(
-            clips,
-            video_maker(client, replace(asked, settings=load_settings({}))) if clips else make,
-            set(),
-            "video",
-            ".mp4",
-            1,
-        ),
-    ]
-    await each_file(args, [task for task in tasks if task.paths], made_by)
+    groups, kind = [], f"translate {args.format}{suffix}"
+    if photos := [path for path in args.paths if not is_video(path)]:
+        groups.append(InputGroup(photos, make, SUFFIXES, kind, suffix, args.at_once))
+    if clips := [path for path in args.paths if is_video(path)]:
+        video = video_maker(client, replace(asked, settings=load_settings({})))
+        groups.append(InputGroup(clips, video, set(), "video", ".mp4", at_once=1))
+    await each_file(args, groups, given | _made_by(card))
 
 
 def _translate_large(path: Path, asked: ChainRequest, settings: Settings) -> bytes:
     from hopmix.app.cli.large_image import translate_large  # which imports torch
 
-    try:
-        return translate_large(path, asked, settings)
-    except InputError as error:
-        raise HopmixError(str(error), error.status) from error
+    return translate_large(path, asked, settings)
 
 
 async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
@@ -157,16 +146,15 @@ async def _predict(client: AsyncClient, args: argparse.Namespace) -> None:
         fuse = photos.of(path) if photos else None
         recording = recordings[path.parent] if args.sequence else None
         found = await client.predict(args.route, path, fuse=fuse, recording=recording, **given)
-        try:
-            asked.require_fits(found.answer.camera.size)
-        except InputError as error:
-            raise HopmixError(str(error), error.status) from error
+        asked.require_fits(found.answer.camera.size)
         yield "", await asyncio.to_thread(format.write, found.answer)
 
     kind = f"{args.route} {args.format}{format.suffix}"
-    task = Task(args.paths, make, MAP_SUFFIXES, kind, format.suffix, args.at_once, args.match)
+    group = InputGroup(
+        args.paths, make, MAP_SUFFIXES, kind, format.suffix, args.at_once, args.match
+    )
     extras = {"sequence": args.sequence, "rgb": photos and photos.digest()}
-    await each_file(args, [task], given | _made_by(card) | {k: v for k, v in extras.items() if v})
+    await each_file(args, [group], given | _made_by(card) | {k: v for k, v in extras.items() if v})
 
 
 def _made_by(card: Card) -> dict[str, Any]:
@@ -176,12 +164,14 @@ def _made_by(card: Card) -> dict[str, Any]:
     return {"card": zlib.crc32(model), "precision": os.environ.get("HOPMIX_PRECISION", "auto")}
 
 
-async def each_file(args: argparse.Namespace, tasks: Sequence[Task], options: object) -> None:
+async def each_file(
+    args: argparse.Namespace, groups: Sequence[InputGroup], options: object
+) -> None:
     if missing := [path for path in args.paths if not path.exists()]:
         raise InputError(f"there is no file or folder {missing[0]}")
     tried = failed = skipped = 0
     with open_output_folder(args.out) as outputs:
-        for paths, make, suffixes, kind, suffix, at_once, pattern in tasks:
+        for paths, make, suffixes, kind, suffix, at_once, pattern in groups:
             if not (items := outputs.plan(paths, suffixes, kind, suffix, options, pattern)):
                 named = "" if pattern == "*" else f" named {pattern}"
                 raise InputError(f"there are no images{named} in {', '.join(map(str, paths))}")
@@ -212,7 +202,7 @@ async def _work(items: Sequence[Item], make: Make, outputs: OutputFolder, at_onc
         for item in queue:
             try:
                 await outputs.write(item, make(item.source))
-            except (HopmixError, OSError) as error:
+            except (HopmixError, InputError, OSError) as error:
                 if not _is_about_one_file(error):
                     raise
                 failed += 1
@@ -229,7 +219,7 @@ async def _work(items: Sequence[Item], make: Make, outputs: OutputFolder, at_onc
     return failed
 
 
-def _is_about_one_file(error: HopmixError | OSError) -> bool:
+def _is_about_one_file(error: HopmixError | InputError | OSError) -> bool:
     """Any other error would meet every file, and so ends the run."""
     if isinstance(error, OSError):
         return error.errno not in (errno.ENOSPC, errno.EDQUOT)

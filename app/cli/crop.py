@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from hopmix.app.cli.batch import Task, each_file
+from hopmix.app.cli.batch import InputGroup, each_file
 from hopmix.app.cli.device import chosen_device
 from hopmix.app.cli.output_folder import Parts
-from hopmix.app.client.results import HopmixError
 from hopmix.models import folders, weights
 from hopmix.models.card import FinderSpec
 from hopmix.models.errors import InputError
@@ -40,10 +39,7 @@ def run(args: argparse.Namespace) -> None:
                     yield encode(read_square(partial(read_photo, file), square, bounds, size).image)
 
     async def make(source: Path) -> Parts:
-        try:
-            files = await asyncio.to_thread(lambda: list(crops(source)))
-        except InputError as error:
-            raise HopmixError(str(error), error.status) from error
+        files = await asyncio.to_thread(lambda: list(crops(source)))
         counts.append(len(files))
         for number, data in enumerate(files, 1):
             yield f"-{number}.png", data
@@ -51,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     digest = zlib.crc32(spec.model_dump_json().encode())
     options = {"finder": digest, "size": size, "min_side": args.min_side}
     asyncio.run(
-        each_file(args, [Task(args.paths, make, SUFFIXES, "crop", "", args.at_once)], options)
+        each_file(args, [InputGroup(args.paths, make, SUFFIXES, "crop", "", args.at_once)], options)
     )
     if counts:
         print(f"{sum(counts)} subjects were found; {counts.count(0)} photos had none")

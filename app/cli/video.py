@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hopmix.app.cli.output_folder import Parts
-from hopmix.app.client import AsyncClient, HopmixError
+from hopmix.app.client import AsyncClient
 from hopmix.app.tasks.animation import require_video
 from hopmix.app.tasks.translate import ChainRequest
 from hopmix.models.errors import InputError
@@ -31,10 +31,7 @@ def video_maker(client: AsyncClient, asked: ChainRequest) -> Callable[[Path], Pa
 
     async def make(path: Path) -> Parts:
         with TemporaryDirectory() as folder:
-            try:
-                await VideoTranslation(client, asked).run(path, made := Path(folder, "video.mp4"))
-            except InputError as error:
-                raise HopmixError(str(error), error.status) from error
+            await VideoTranslation(client, asked).run(path, made := Path(folder, "video.mp4"))
             with made.open("rb") as file:
                 while part := file.read(PART_BYTES):
                     yield "", part

@@ -20,12 +20,12 @@ PALETTE_SIDE = 256
 
 
 def pictures_in_gif(hops: int) -> int:
-    return 1 + hops * max(1, GIF_STEPS // hops)
+    return 1 + _steps(hops, GIF_STEPS)
 
 
 def write_gif(keys: Sequence[Image.Image]) -> bytes:
     """All its pictures share one palette, since with one each the background would flicker."""
-    last, sample = pictures_in_gif(len(keys) - 1) - 1, (PALETTE_SIDE, PALETTE_SIDE)
+    last, sample = _steps(len(keys) - 1, GIF_STEPS), (PALETTE_SIDE, PALETTE_SIDE)
     sheet = Image.new("RGB", (PALETTE_SIDE * len(keys), PALETTE_SIDE))
     for index, key in enumerate(keys):
         sheet.paste(key.resize(sample, Image.Resampling.NEAREST), (index * PALETTE_SIDE, 0))
@@ -45,14 +45,13 @@ def write_gif(keys: Sequence[Image.Image]) -> bytes:
 def write_mp4(keys: Sequence[Image.Image]) -> bytes:
     from hopmix.app.video.writer import writing
 
-    hops = len(keys) - 1
-    last, at = hops * max(1, MP4_STEPS // hops), 0
+    last, at = _steps(len(keys) - 1, MP4_STEPS), 0
     with TemporaryDirectory() as folder:
         path = Path(folder, "loop.mp4")
         with writing(path, keys[0].size, Fraction(MP4_RATE), Fraction(1, MP4_RATE)) as writer:
             for step in _there_and_back(last):
                 frame = writer.converted(_between(keys, step, last))
-                # Repeated, since messaging apps mistime a frame that lasts longer than the rest.
+                # An end is held by repeating it, which keeps the frame rate constant.
                 for _ in range(1 if step % last else REST_MS * MP4_RATE // 1000):
                     writer.write(frame, at, 1)
                     at += 1
@@ -62,6 +61,11 @@ def write_mp4(keys: Sequence[Image.Image]) -> bytes:
 def require_video() -> None:
     if not find_spec("av"):
         raise InputError("video needs the video extra: in a clone, `pip install '.[video]'`")
+
+
+def _steps(hops: int, about: int) -> int:
+    """The steps from one end to the other: the same whole number for each hop."""
+    return hops * max(1, about // hops)
 
 
 def _there_and_back(last: int) -> list[int]:

@@ -30,8 +30,8 @@ class Shot(NamedTuple):
 class VideoReader:
     def __init__(self, container: InputContainer) -> None:
         self.container = container
-        self.stream = container.streams.best("video")
-        if not isinstance(stream := self.stream, av.VideoStream) or not stream.codec_context:
+        stream = container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or not stream.codec_context:
             raise InputError("the file holds no video that can be decoded")
         self.codec = codec = stream.codec_context
         if codec.width * codec.height > MAX_PIXELS:

@@ -108,10 +108,9 @@ class VideoTranslation:
         shot, square = tracked
         if square:
             self.found = True
-            x, y, width, height = bounds = square.bounds(self.size)
-            side, box = self.asked.side(), (x, y, x + width, y + height)
-            part = shot.picture.resize(square.fit(side, (width, height)), BICUBIC, box)
-            after = await self._last_frame(before := square.cut(part, bounds, side))
+            side, bounds = self.asked.side(), square.bounds(self.size)
+            before = square.cut(square.surroundings(shot.picture, side), bounds, side)
+            after = await self._last_frame(before)
             await asyncio.to_thread(blend_in, shot.picture, square, before, after)
         return shot
 

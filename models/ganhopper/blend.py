@@ -23,14 +23,13 @@ SAMPLE = 512
 
 def blend_in(photo: Image.Image, square: Square, before: Image.Image, after: Image.Image) -> None:
     """Apply the change from `before` to `after` to the `square` of `photo`, in place."""
-    bounds = x, y, width, height = square.bounds(photo.size)
-    size = square.fit(before.width, (width, height))
-    part = photo.resize(size, Image.Resampling.BICUBIC, (x, y, x + width, y + height))
+    bounds, part = square.bounds(photo.size), square.surroundings(photo, before.width)
+    size = part.size
     pictures = [_as_soft(after, before), _changed(before, after)]
     if (side := max(1, round(abs(square.top)))) < before.width:  # or the warp would alias
         pictures = [each.resize((side, side), Image.Resampling.LANCZOS) for each in pictures]
     turned, mask = (square.turn_back(each, bounds, size) for each in pictures)
-    grain = partial(_grain_mask, _grain(photo, bounds, part)) if size != (width, height) else None
+    grain = partial(_grain_mask, _grain(photo, bounds, part)) if size != bounds[2:] else None
     enlarge_into(photo, bounds, part, Image.composite(turned, part, mask), grain)
 
 

@@ -57,6 +57,12 @@ class Square(Schema):
         scale = min(1, side / abs(self.top))
         return max(1, round(part[0] * scale)), max(1, round(part[1] * scale))
 
+    def surroundings(self, photo: Image.Image, side: int) -> Image.Image:
+        """The part of `photo` within `bounds`, at the size that `fit` gives."""
+        x, y, width, height = self.bounds(photo.size)
+        box = x, y, x + width, y + height
+        return photo.resize(self.fit(side, (width, height)), Image.Resampling.BICUBIC, box)
+
     def cut(self, part: Image.Image, bounds: Box, side: int) -> Image.Image:
         """Cut the square from `part`, an image of `bounds`, padding by reflection at its edges."""
         to_part = self._to_part(side, bounds, part.size)

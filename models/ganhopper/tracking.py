@@ -7,7 +7,7 @@ import numpy as np
 from hopmix.models.ganhopper.framing import Square
 
 REACH = 5
-"""The frames on each side that a square is smoothed over, and the longest gap that is bridged."""
+"""The frames on each side that a square is smoothed over. A shorter gap is bridged."""
 NEAR = 0.35
 """How far a subject may move between two sightings, in sides of its square."""
 

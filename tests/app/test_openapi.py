@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from harness import toys
 from harness.serving import opened, saved, submit, translate, wait_for
-from hopmix.app.api.schemas import Event, JobStatus, PredictionJson
+from hopmix.app.api.schemas import Event, PredictionJson, Status
 
 DEPTH = saved(toys.room()["depth"])
 SETTINGS = {
@@ -70,7 +70,7 @@ def test_the_schemas_name_every_field_that_is_sent(http, cat):
     for url, body in [("depth-to-seg", DEPTH), ("rgb-to-depth", cat)]:
         check(PredictionJson, http.post(f"/zero-pair/{url}?format=json", content=body).json())
     later = {"prefer": "respond-async"}
-    check(JobStatus, http.post("/zero-pair/depth-to-seg", content=DEPTH, headers=later).json())
+    check(Status, http.post("/zero-pair/depth-to-seg", content=DEPTH, headers=later).json())
     job = submit(http, cat, hops=1)
     http.get(f"{job}/result")
     assert {"subjects", "total_ms"} < http.get(job).json().keys()

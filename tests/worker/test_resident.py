@@ -6,7 +6,7 @@ import torch
 from harness import toys
 from hopmix.models.ganhopper.networks import Hop
 from hopmix.worker.engine.backend import ServedHop, usual_shapes
-from hopmix.worker.engine.resident import Replay, Replayed, Resident
+from hopmix.worker.engine.resident import CapturedPass, Replayed, Resident
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def replayed():
             for output, result in zip(outputs, network(images), strict=True):
                 output.copy_(result)
 
-        return Replay(run, images, outputs := network(images))
+        return CapturedPass(run, images, outputs := network(images))
 
     model, replays = toys.hopper(), []
     eager = Resident(ServedHop(Hop(model, 1)), torch.device("cpu"), "fp32")

@@ -15,7 +15,7 @@ from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.tensors import best_precision
 from hopmix.models.weights import Model
 from hopmix.worker.engine.backend import Network, ServedHop, precision_for, usual_shapes
-from hopmix.worker.engine.resident import Replay, Replayed, Resident
+from hopmix.worker.engine.resident import CapturedPass, Replayed, Resident
 from hopmix.worker.scheduler import Pending
 
 BATCH_PIXELS = 64 * 128 * 128
@@ -97,7 +97,9 @@ class CudaBackend:
         return wait
 
 
-def _capture(pool: Any, stream: torch.cuda.Stream, network: Network, images: Tensor) -> Replay:
+def _capture(
+    pool: Any, stream: torch.cuda.Stream, network: Network, images: Tensor
+) -> CapturedPass:
     if len(images) > 1:
         torch._dynamo.maybe_mark_dynamic(images, 0)
     for _ in range(2):  # a capture cannot hold what a first call does
@@ -105,4 +107,4 @@ def _capture(pool: Any, stream: torch.cuda.Stream, network: Network, images: Ten
     graph = torch.cuda.CUDAGraph()
     # Another thread may be serving while a changed model is loaded.
     with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        return Replay(graph.replay, images, network(images))
+        return CapturedPass(graph.replay, images, network(images))

@@ -28,7 +28,7 @@ class Resident:
         return results
 
 
-class Replay(NamedTuple):
+class CapturedPass(NamedTuple):
     """A captured pass, which always reads and writes the same memory."""
 
     run: Callable[[], object]
@@ -48,10 +48,10 @@ class Replayed:
         eager: Resident,
         networks: Mapping[Size, Network],
         batch_pixels: int,
-        capture: Callable[[Network, Tensor], Replay],
+        capture: Callable[[Network, Tensor], CapturedPass],
     ) -> None:
         self.eager = eager
-        self.replays: dict[Size, list[Replay]] = {size: [] for size in networks}
+        self.replays: dict[Size, list[CapturedPass]] = {size: [] for size in networks}
         for (width, height), network in networks.items():
             # Halving, from the largest, so that the rest fit in its memory. One image takes the
             # replay for two, since a batch of one would have to be compiled apart.

@@ -227,6 +227,10 @@ class CoderSpec(Schema):
         return 1 << (len(self.widths) + self.halved)
 
     @property
+    def latent_width(self) -> int:
+        return self.context[0] if self.context else self.widths[-1]
+
+    @property
     def stride(self) -> int:
         return self.latent_stride * (2 if self.context else 1)
 
@@ -254,6 +258,22 @@ class MixMatchCard(BaseCard):
     coder: CoderSpec
     snap: bool = False
     """Whether outputs are smoothed by a bilateral filter that the input guides."""
+    painter: tuple[PositiveInt, ...] = ()
+    """If the anchor's decoder is a `Painter`: its channels at each size, the largest first."""
+    oriented: tuple[str, ...] = ()
+    """The modalities in which the model can tell a map that is not upright."""
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        sizes = self.coder.latent_stride.bit_length()
+        if self.painter and len(self.painter) != sizes:
+            raise ValueError(f"painter: it needs {sizes} widths, one for each size to the latent's")
+        if not self.modalities.keys() >= {self.anchor, *self.oriented}:
+            raise ValueError("anchor and oriented must name the model's own modalities")
+        return self
+
+    def paints(self, name: str) -> bool:
+        return bool(self.painter) and name == self.anchor
 
     def tangents(self, size: tuple[int, int], fov: float | None = None) -> Tangents:
         return Camera.with_fov(fov or self.fov, size).tangents

@@ -44,6 +44,11 @@ def guidance_loss(predicted: Tensor, features: Tensor) -> Tensor:
     return 1 - F.cosine_similarity(predicted.float(), features).mean()
 
 
+def perceptual_loss(features: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+    """Not in the paper: at each place, a pretrained network sees what it does in the true photo."""
+    return torch.stack([*map(guidance_loss, features, wanted)]).mean()
+
+
 def colour_losses(before: Tensor, after: Tensor) -> dict[str, Tensor]:
     """Not in the paper: a hop keeps the light and the hue of each 8×8 block."""
     change = F.avg_pool2d(after - before, 8)

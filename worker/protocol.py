@@ -87,6 +87,8 @@ class PredictionTask(Schema):
     target: str
     tangents: Tangents
     alpha: float | None = None
+    checks_turn: bool = False
+    """If so, a map that does not look upright gets a reading: the degrees to turn it by."""
     hops: Literal[1] = 1
 
     @property

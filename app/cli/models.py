@@ -44,7 +44,8 @@ def evaluate(args: Namespace) -> None:
             prefix = "test" if args.split == "test" else "train"
             domains = _domains(args.data, args.other, prefix, args.paired)
             recorded["classes"] = classes = _classes(args) or model.card.classes
-            report = evaluate_hops(model, domains, args.split, _judges(args, classes), args.paired)
+            judges = _judges(args, classes)
+            report = evaluate_hops(model, domains, args.split, judges, args.paired, args.quick)
         case MixMatch():
             if args.split != "test":
                 raise InputError("a mix and match run scores its validation share in its log.jsonl")

@@ -194,6 +194,7 @@ def make_parser(command: str) -> argparse.ArgumentParser:
         help="with --outputs (default: 256)",
     )
     add("--paired", action="store_true", help="files of one name are a pair")
+    add("--quick", action="store_true", help="GANHopper: the last hop only, on 120 photos a domain")
     add(
         "--classes",
         type=_imagenet_classes,

@@ -17,6 +17,7 @@ from hopmix.app.client.remote import Remote
 from hopmix.app.client.results import Frame, HopmixError, Prediction
 from hopmix.app.settings import Settings, load_settings
 from hopmix.app.tasks.formats import CHAIN_FILES
+from hopmix.app.tasks.map_answer import MapAnswer
 from hopmix.app.tasks.options import ChainOptions, PredictionOptions
 from hopmix.app.tasks.zero_pair import PredictionRequest, split_route
 from hopmix.models.card import Card, MixMatchCard
@@ -110,9 +111,15 @@ class AsyncClient:
                 files = {"image": await _read(image, is_photo=False)}
                 if fuse is not None:
                     files[card.anchor] = await _read(fuse, is_photo=True)
-            try:
+
+            async def ask(**changes: Any) -> MapAnswer:
                 with _as_hopmix_errors():
-                    answer = await self._transport.predict(*names, files, asked)
+                    return await self._transport.predict(
+                        *names, files, asked.model_copy(update=changes)
+                    )
+
+            try:
+                answer = await (recording.answer(ask) if recording else ask())
             except HopmixError as error:
                 if not (recording and error.detail.startswith(ALL_HOLES)):
                     raise

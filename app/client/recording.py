@@ -2,13 +2,15 @@
 
 import asyncio
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
 
+from hopmix.app.client.results import HopmixError
 from hopmix.app.tasks.map_answer import MapAnswer
+from hopmix.app.tasks.zero_pair import NOT_UPRIGHT
 from hopmix.models.errors import InputError
 from hopmix.models.files.open import DEPTH_FORMATS, MAX_PIXELS, opened
 from hopmix.models.files.resize import size_of
@@ -16,12 +18,15 @@ from hopmix.models.mixmatch.camera import Camera
 from hopmix.models.mixmatch.sequence import Steadier
 from hopmix.models.modalities import Categorical, Metric, Modality
 
+UPRIGHT_FOR_EACH_DOUBT = 4
+
 
 class Recording:
     """Give one to `predict` with each frame. Calls count in the order they began."""
 
     def __init__(self) -> None:
         self._steadier = Steadier()
+        self._upright = self._doubted = 0
         self._last: asyncio.Event | None = None
         self.units_per_meter: float | None = None
         """As read from an earlier frame, so that a very near or far one is not doubted."""
@@ -38,6 +43,20 @@ class Recording:
                     await before.wait()
             finally:
                 done.set()
+
+    async def answer(self, ask: Callable[..., Awaitable[MapAnswer]]) -> MapAnswer:
+        """A frame that looks turned is believed to be upright if nearly all before it were."""
+        try:
+            answer = await ask()
+        except HopmixError as error:
+            if not error.detail.startswith(NOT_UPRIGHT):
+                raise
+            self._doubted += 1
+            if self._doubted * UPRIGHT_FOR_EACH_DOUBT > self._upright:
+                raise
+            return await ask(turn=0)
+        self._upright += 1
+        return answer
 
     def steadied(self, answer: MapAnswer) -> MapAnswer:
         size, guide = size_of(answer.coarse), answer.guide

@@ -112,12 +112,13 @@ class PredictionOptions(Schema):
     intrinsics: Numbers | None = Field(
         None, max_length=128, description="fx,fy,cx,cy in pixels of the upload, in place of `fov`"
     )
-    turn: int = Field(
-        0,
+    turn: int | None = Field(
+        None,
         ge=0,
         le=270,
         multiple_of=90,
-        description="The clockwise turn in degrees that would bring the upload upright",
+        description="The clockwise turn in degrees that would bring the upload upright. "
+        "Without it, a map that does not look upright is refused",
     )
     units_per_meter: float | None = Field(
         None,
@@ -131,7 +132,7 @@ class PredictionOptions(Schema):
 
     def camera(self, size: Size, usual_fov: float) -> Camera:
         """The camera that took an upload of this size."""
-        if self.intrinsics is None and not self.fov and self.turn % 180:
+        if self.intrinsics is None and not self.fov and self.turn in (90, 270):
             # On a map that lies on its side, the usual angle is that of the long side.
             focal = Camera.with_fov(usual_fov, (max(size), min(size))).fx
             return Camera.with_fov(usual_fov, size)._replace(fx=focal, fy=focal)

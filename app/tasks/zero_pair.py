@@ -21,6 +21,7 @@ from hopmix.models.modalities import Metric, Modality
 from hopmix.models.schema import Schema
 from hopmix.worker.protocol import Failure, Inputs, PredictionTask, RawFrame
 
+NOT_UPRIGHT = "the map does not look upright"
 KEPT_PIXELS = 1_000_000
 """A larger upload is decoded again for its edges, so that it waits on disk and not in memory."""
 
@@ -82,6 +83,12 @@ class PreparedPrediction:
         return self.guide is None
 
     def answer(self, frame: RawFrame) -> MapAnswer:
+        if frame.readings:
+            raise InputError(
+                f"{NOT_UPRIGHT}: set turn={frame.readings[0]:g}, or whichever clockwise turn "
+                "would make it so, or turn=0 if it is already"
+            )
+
         def guide() -> Map:
             if self.guide is not None:
                 return self.guide
@@ -159,7 +166,8 @@ class PredictionRequest:
                 f"alpha weighs a second field named {card.anchor}: send one, or drop alpha"
             )
 
-        view = working_view(card, self.source, values, camera, photo, options.turn)
+        turn = options.turn or 0
+        view = working_view(card, self.source, values, camera, photo, turn)
         task = PredictionTask(
             model=options.model,
             digest=card.digest,
@@ -168,13 +176,14 @@ class PredictionRequest:
             target=self.target,
             tangents=view.tangents,
             alpha=facts.get("alpha"),
+            checks_turn=options.turn is None and self.source in card.oriented,
         )
         spec = PredictionOutputSpec(
             task=task,
             source=source,
             target=card.modalities[self.target],
             camera=camera,
-            turn=options.turn,
+            turn=turn,
             format=options.format,
             units_per_meter=options.units_per_meter,
             facts=facts,

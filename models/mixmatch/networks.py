@@ -11,6 +11,8 @@ from torch.nn import functional as F
 from hopmix.models.card import CoderSpec, MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.mixmatch.edge_filter import snap
+from hopmix.models.mixmatch.orientation import Orientation
+from hopmix.models.mixmatch.painter import Painter
 from hopmix.models.mixmatch.signals import (
     feature_count,
     from_output,
@@ -154,7 +156,7 @@ class TransposedDecoder(nn.Module):
 
     def __init__(self, channels: int, spec: CoderSpec) -> None:
         super().__init__()
-        widths = [latent_width(spec), *spec.widths[-2::-1]]
+        widths = [spec.latent_width, *spec.widths[-2::-1]]
         layers: list[nn.Module] = []
         for a, b in pairwise(widths):
             layers += [nn.ConvTranspose2d(a, b, 4, 2, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()]
@@ -165,8 +167,19 @@ class TransposedDecoder(nn.Module):
         return image
 
 
-def latent_width(spec: CoderSpec) -> int:
-    return spec.context[0] if spec.context else spec.widths[-1]
+def _decoder(card: MixMatchCard, name: str) -> nn.Module:
+    modality = card.modalities[name]
+    if card.paints(name):
+        return Painter(card.painter, card.coder)
+    if isinstance(modality, Picture) and not modality.indices:
+        return TransposedDecoder(modality.channels, card.coder)
+    return UnpoolingDecoder(modality.channels, card.coder)
+
+
+def joined(codes: Sequence[Code]) -> Code:
+    """Several batches as one."""
+    indices = zip(*(code.indices for code in codes), strict=True)
+    return Code(torch.cat([code.latent for code in codes]), [*map(torch.cat, indices)])
 
 
 def fuse(anchor: Code, other: Code, alpha: float | Tensor) -> Code:
@@ -188,12 +201,8 @@ class MixMatch(nn.Module):
             Encoder(feature_count(modality, card.coder), card.coder)
             for modality in card.modalities.values()
         )
-        self.decoders = nn.ModuleList(
-            TransposedDecoder(modality.channels, card.coder)
-            if isinstance(modality, Picture) and not modality.indices
-            else UnpoolingDecoder(modality.channels, card.coder)
-            for modality in card.modalities.values()
-        )
+        self.decoders = nn.ModuleList(_decoder(card, name) for name in card.modalities)
+        self.orientations = nn.ModuleList(Orientation(card.modalities[n]) for n in card.oriented)
 
     def forward(self, maps: Tensor, route: str, fov: float | None = None) -> Tensor:
         """Translate N maps of about the card's size along a route such as `depth-to-seg`."""
@@ -216,11 +225,15 @@ class MixMatch(nn.Module):
     def decoder(self, name: str) -> nn.Module:
         return self.decoders[list(self.card.modalities).index(name)]
 
+    def orientation(self, name: str) -> Orientation:
+        network = self.orientations[self.card.oriented.index(name)]
+        assert isinstance(network, Orientation)
+        return network
+
     def unpools(self, name: str) -> bool:
         """Whether a modality's decoder reads pooling indices."""
-        return self.card.coder.indices != "none" and isinstance(
-            self.decoder(name), UnpoolingDecoder
-        )
+        unpooling = isinstance(self.decoder(name), UnpoolingDecoder)
+        return self.card.paints(name) or (unpooling and self.card.coder.indices != "none")
 
     def encode(self, name: str, features: Tensor) -> Code:
         code: Code = self.encoder(name)(features)

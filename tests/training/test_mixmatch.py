@@ -15,16 +15,21 @@ from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
 from hopmix.models.mixmatch import geometry
 from hopmix.models.mixmatch.networks import Code, Encoder, Unpool, fuse, pool
+from hopmix.models.mixmatch.orientation import Orientation
+from hopmix.models.mixmatch.signals import to_signal
 from hopmix.models.modalities import Categorical, Metric
 from hopmix.training.backbones import start_from_vgg16
 from hopmix.training.disk_cache import DiskCache
-from hopmix.training.mixmatch.augment import View, rotation
-from hopmix.training.mixmatch.data import load_dataset
+from hopmix.training.mixmatch.augment import View, denoised, rotation
+from hopmix.training.mixmatch.data import Scene, load_dataset
 from hopmix.training.mixmatch.metrics import Scorer
+from hopmix.training.mixmatch.orientation import learn_orientation
+from hopmix.training.mixmatch.predict import predict
 from hopmix.training.mixmatch.recipe import MixMatchRecipe, plan
 from hopmix.training.mixmatch.trainer import MixMatchTrainer
 from hopmix.training.recipe import load_recipe
 from hopmix.training.run.fine_tune import inherited_settings
+from hopmix.training.run.reviews import folder_of
 
 CPU = torch.device("cpu")
 KNOWN = load_recipe(MixMatchRecipe, "mixmatch-compact").modalities
@@ -35,8 +40,8 @@ def rooms(tmp_path):
     return toys.write_rooms(tmp_path / "rooms")
 
 
-def train_and_evaluate(data, out, steps, *settings):
-    flags = ["--reviews=1", *toys.set_flags([*toys.TINY_MIXMATCH, *settings])]
+def train_and_evaluate(data, out, steps, *settings, reviews=1):
+    flags = [f"--reviews={reviews}", *toys.set_flags([*toys.TINY_MIXMATCH, *settings])]
     assert (
         main(["train", "mixmatch", str(data), "--out", str(out), f"--steps={steps}", *flags]) == 0
     )
@@ -54,7 +59,9 @@ def test_depth_and_labels_are_learnt_without_a_pair_of_them(rooms, tmp_path):
 def test_a_teacher_labels_the_missing_modality_once(rooms, dino, tmp_path):
     shutil.copytree(dino, tmp_path / "dino")
     teacher = f'teacher={{model="{tmp_path / "dino"}",patches=12,epochs=30}}'
-    recipe = load_recipe(MixMatchRecipe, "mixmatch-compact", None, [*toys.TINY_MIXMATCH, teacher])
+    recipe = load_recipe(
+        MixMatchRecipe, "mixmatch-compact", None, [*toys.TINY_MIXMATCH, teacher, "painter=false"]
+    )
     MixMatchTrainer(recipe, rooms, CPU, tmp_path)
     shutil.rmtree(tmp_path / "dino")
     trainer = MixMatchTrainer(recipe, rooms, CPU, tmp_path)
@@ -62,6 +69,60 @@ def test_a_teacher_labels_the_missing_modality_once(rooms, dino, tmp_path):
     truth = toys.room([1, int(scene.name)], 48, 32)["seg"]
     assert (pseudo_labels["seg"].argmax(0) == truth).mean() > 0.8
     assert {"guidance", "to_seg", "to_depth", "to_rgb", "gan", "latent"} <= set(trainer.step(0))
+
+
+def test_a_painter_learns_last_and_alone(rooms, dino, resnet, tmp_path):
+    settings = [
+        f'teacher={{model="{dino}",patches=6,epochs=1}}',
+        f'painter={{backbone="{resnet}",transformer="{dino}",layers=[1],rows=1,start=0.5}}',
+        "painter={widths=[8,8,8,8],rate=5e-3,weights={pixels=20}}",
+    ]
+    scores = train_and_evaluate(rooms, out := tmp_path / "out", 80, *settings, reviews=2)
+    early, late = (weights.load(folder_of(out, step)) for step in (40, 80))
+    assert weights.load(out).card.digest == late.card.digest
+    for part in ("encoders", "decoders.1", "decoders.2"):
+        torch.testing.assert_close(*(m.get_submodule(part).state_dict() for m in (early, late)))
+    maps = toys.room([2, 0])
+    blank = np.sqrt(np.mean((predict(early, "seg", "rgb", maps["seg"]) * 1.0 - maps["rgb"]) ** 2))
+    assert scores["seg-to-rgb"]["rmse"] < 0.7 * blank
+
+
+def test_depth_with_its_own_labels_trains_and_fine_tunes_alone(rooms, tmp_path, capsys):
+    shutil.copytree(rooms / "test", rooms / "depth-seg")
+    for name in ("rgb-seg", "rgb-depth"):
+        shutil.rmtree(rooms / name)
+    scores = train_and_evaluate(rooms, tmp_path / "out", 60)
+    assert "learns that pair alone" in capsys.readouterr().out
+    assert scores["depth-to-seg"]["miou"] > 70
+    assert scores["seg-to-depth"]["delta1"] > 0.5
+    flags = ["--from=indoor", "--steps=1", "--set", "rate=1e-9"]
+    assert main(["train", "mixmatch", str(rooms), "--out", str(tmp_path / "tuned"), *flags]) == 0
+    tuned, indoor = weights.load(tmp_path / "tuned"), weights.load(folders.SHIPPED / "indoor")
+    assert list(tuned.card.modalities) == ["depth", "seg"]
+    kernels = (model.encoder("depth").context.fine[0].weight for model in (tuned, indoor))
+    torch.testing.assert_close(*kernels, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("has_an_up", [True, False])
+def test_orientation_objects_only_if_the_scenes_have_an_up(has_an_up):
+    card, chance = folders.read_card(folders.SHIPPED / "indoor"), np.random.default_rng(0)
+    rooms = [toys.room(seed, 32, 32)["seg"] for seed in range(200)]
+    maps = rooms if has_an_up else [np.rot90(seg, chance.integers(4)).copy() for seg in rooms]
+    scenes = [Scene(str(n), {"seg": seg}, (32, 32)) for n, seg in enumerate(maps)]
+    torch.manual_seed(0)
+    learn_orientation(network := Orientation(card.modalities["seg"]), card, "seg", scenes, 25)
+    stored = np.stack([np.rot90(toys.room(999, 32, 32)["seg"], k) for k in range(4)])
+    turns = network.turns(to_signal(torch.tensor(stored), card.modalities["seg"]), torch.ones(4, 2))
+    assert turns.tolist() == ([0, 90, 180, 270] if has_an_up else [0] * 4)
+
+
+def test_denoising_keeps_edges_and_holes():
+    noisy = torch.tensor(toys.room(0)["depth"] / 1000, dtype=torch.float32)[None, None]
+    noisy[..., :4, :4] = 0
+    smooth = denoised(noisy, 1)
+    assert torch.equal(smooth == 0, noisy == 0)
+    assert smooth[..., 5:10, 8:].std() < noisy[..., 5:10, 8:].std() / 4
+    assert ((smooth - noisy).abs() <= 0.06 * noisy).all()
 
 
 def test_other_modalities_and_classes_need_only_a_recipe(rooms, tmp_path):

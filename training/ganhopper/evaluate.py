@@ -26,7 +26,7 @@ from hopmix.training.report import Report, Row
 from hopmix.training.run.trainer import mixed_precision
 
 GRID_ROWS = 10
-MOST_PHOTOS = 1000
+MOST_PHOTOS, QUICK_PHOTOS = 1000, 120
 TOOL_ENDING = re.compile(r"_fake(_[AB])?$")
 TOOL_EXTRAS = re.compile(r"_(real|rec|idt)(_[AB])?$")
 """What CycleGAN's test script adds to the names of its results, and of its other pictures."""
@@ -41,7 +41,12 @@ FRAMINGS = {
 
 @torch.no_grad()
 def evaluate_hops(
-    model: Hopper, folders: Sequence[Path], split: str, spec: JudgeSpec, paired: bool = False
+    model: Hopper,
+    folders: Sequence[Path],
+    split: str,
+    spec: JudgeSpec,
+    paired: bool = False,
+    quick: bool = False,
 ) -> Report:
     """`split` is `test` for all the photos, or `validation` for those that training holds out."""
     card, device = model.card, next(model.parameters()).device
@@ -50,7 +55,8 @@ def evaluate_hops(
         folders, framing, DiskCache(), card.windows, lambda _: card.formats, paired
     )
     photos = [domain.photos if split == "test" else domain.split()[1] for domain in domains]
-    scorer = FrameScorer(spec, _views(framing, photos, device))
+    most_photos = QUICK_PHOTOS if quick else MOST_PHOTOS
+    scorer = FrameScorer(spec, _views(framing, [each[:most_photos] for each in photos], device))
 
     by_hop: dict[str, Row] = {}
     by_framing: dict[str, Row] = {}
@@ -60,10 +66,11 @@ def evaluate_hops(
         to, read = f"to {card.domains[target]}", model.hybridness(target)
         sample = (inputs := scorer.images[1 - target])[:SAMPLE]
         most = 2 * card.hops if len(set(card.channels(target))) == 1 else 1
-        chain, hops = _chain(model, sample, target, most), sorted({*range(card.hops + 1), most})
+        chain = _chain(model, sample[:GRID_ROWS] if quick else sample, target, most)
+        hops = sorted({*range(card.hops + 1), most})
         shown.append([chain[hop][:GRID_ROWS] for hop in hops])
         readings, chances = [], []
-        for hop in hops:
+        for hop in [card.hops] if quick else hops:
             frames = _last_frames(model, inputs, target) if hop == card.hops else chain[hop]
             row, verdict, features = scorer.score(frames if hop else None, target)
             by_hop[f"{to}, hop {hop}"] = row
@@ -77,11 +84,11 @@ def evaluate_hops(
                 if 0 < hop <= card.hops:
                     readings.append(reading[:SAMPLE])
                     chances.append(verdict.probability[:SAMPLE])
-        if read:
+        if read and not quick:
             agreement = metrics.rank_correlation(torch.cat(readings), torch.cat(chances))
             by_direction[to]["hybridness follows the judge"] = agreement
         # A finder does the framing, and a restyle generator has none to keep to.
-        framed = not card.finder and card.generator.type != "restyle"
+        framed = not (quick or card.finder) and card.generator.type != "restyle"
         for name, moves in FRAMINGS.items() if framed else ():
             last = _last_frames(model, _reframed(sample, *moves), target)
             by_framing[f"{to}, {name}"] = arrival(scorer.verdict(last, target))

@@ -11,10 +11,16 @@ from torch.nn import functional as F
 
 from hopmix.models.files.labels import UNLABELLED
 from hopmix.models.files.raster import Size
-from hopmix.models.mixmatch.geometry import rays
+from hopmix.models.mixmatch.edge_filter import snap
+from hopmix.models.mixmatch.geometry import inverse_depth, rays
 from hopmix.models.mixmatch.signals import to_signal
 from hopmix.models.modalities import Categorical, Metric, Modality
 from hopmix.models.schema import Schema
+
+CLOSER = 2, 10
+"""The range of factors by which a close view is nearer than its scene's own."""
+SURFACE_STEP = 0.05
+"""The difference in log depth beyond which smoothing leaves an edge alone."""
 
 
 class Augment(Schema):
@@ -30,6 +36,10 @@ class Augment(Schema):
     """The share of depth maps that get holes."""
     splice: float = Field(ge=0, le=1)
     """The fraction of pairs of examples that swap their left parts, as in CutMix."""
+    close: float = Field(0, ge=0, le=1)
+    """The share of views from much nearer, as of a camera that has come up to a wall."""
+    smooth: float = Field(0, ge=0, le=1)
+    """The share of depth maps that lose their sensor's noise, as rendered ones have none."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +64,12 @@ class View:
         count = len(source)
         zoom = torch.empty(count, 1).uniform_(*sorted(map(math.log, shake.zoom))).exp()
         mirror = torch.randint(2, (count,)) * 2 - 1
-        scale = torch.ones(count, 3) * _either_way(shake.stretch / 3, count, 1).exp()
-        scale[:, 0] *= mirror * _either_way(shake.stretch, count).exp()
-        matrix = rotation(_either_way(shake.turn, count, 3)) * scale[:, None]
+        scale = torch.ones(count, 3) * either_way(shake.stretch / 3, count, 1).exp()
+        scale[:, 0] *= mirror * either_way(shake.stretch, count).exp()
+        if shake.close:
+            nearer = torch.empty(count).uniform_(*map(math.log, CLOSER)).exp()
+            scale[:, 2] *= torch.where(torch.rand(count) < shake.close, nearer, 1)
+        matrix = rotation(either_way(shake.turn, count, 3)) * scale[:, None]
         return cls.through(source, source / zoom, matrix, size)
 
     def to(self, device: torch.device) -> "View":
@@ -108,17 +121,28 @@ def with_holes(depth: Tensor, share: float) -> Tensor:
     return depth.masked_fill((blotch | shadow | far | frame) & (chance() < share), 0)
 
 
+def denoised(depth: Tensor, share: float) -> Tensor:
+    """Smooth some of the maps along their surfaces. Inverse depth keeps a plane flat."""
+    if not (share and len(rows := (torch.rand(len(depth)) < share).nonzero()[:, 0])):
+        return depth
+    rows = rows.to(depth.device)
+    inverse = inverse_depth(depth[rows])
+    for _ in range(2):
+        inverse = snap(inverse, inverse.log() / SURFACE_STEP)
+    return depth.index_copy(0, rows, depth[rows].sign() / inverse)
+
+
 def recoloured(images: Tensor, strength: float) -> Tensor:
     """Randomly change the images' exposure, white balance, saturation and contrast."""
     count, channels = images.shape[:2]
 
     def factor(scale: float, channels: int = 1) -> Tensor:
-        return _either_way(scale * strength, count, channels, 1, 1).exp().to(images.device)
+        return either_way(scale * strength, count, channels, 1, 1).exp().to(images.device)
 
     grey = images.mean(1, keepdim=True)
     images = (grey + (images - grey) * factor(1.5)) * factor(0.7)
     return ((images + 1) * (factor(1) * factor(0.3, channels)) - 1).clamp(-1, 1)
 
 
-def _either_way(limit: float, *shape: int) -> Tensor:
+def either_way(limit: float, *shape: int) -> Tensor:
     return (torch.rand(shape) * 2 - 1) * limit

@@ -13,7 +13,7 @@ from hopmix.models.card import MixMatchCard
 from hopmix.models.files.raster import Size
 from hopmix.models.mixmatch.signals import to_features, to_signal
 from hopmix.models.modalities import Categorical, Metric, Picture
-from hopmix.training.mixmatch.augment import Augment, View, recoloured, with_holes
+from hopmix.training.mixmatch.augment import Augment, View, denoised, recoloured, with_holes
 from hopmix.training.mixmatch.data import Scene
 from hopmix.training.mixmatch.teacher import GUIDE, PseudoLabels
 
@@ -80,7 +80,7 @@ class Sampler:
 
     def _target(self, name: str, signal: Tensor) -> Tensor:
         """Resize a target signal to the size of the decoders' outputs."""
-        if name == GUIDE or not self.card.coder.halved:
+        if name == GUIDE or self.card.paints(name) or not self.card.coder.halved:
             return signal
         mean = F.avg_pool2d(signal, 2)
         if isinstance(self.card.modalities[name], Metric):
@@ -91,7 +91,7 @@ class Sampler:
         modality = self.card.modalities[name]
         match modality:
             case Metric():
-                signal = with_holes(signal, self.shake.holes)
+                signal = with_holes(denoised(signal, self.shake.smooth), self.shake.holes)
             case Picture():
                 signal = recoloured(signal, self.shake.colour)
             case Categorical():

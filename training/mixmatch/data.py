@@ -1,4 +1,4 @@
-"""A mix and match dataset: two folders `A-B/` and `A-C/`, each with a subfolder a modality."""
+"""A mix and match dataset: folders `A-B/` and perhaps `A-C/`, with a subfolder a modality."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -37,6 +37,9 @@ class Dataset:
     scenes: dict[str, list[Scene]]
     """By the modality that they pair with the anchor."""
 
+    def having(self, name: str) -> list[Scene]:
+        return [scene for group in self.scenes.values() for scene in group if name in scene.maps]
+
     @property
     def aspect(self) -> float:
         sizes = [scene.size for scenes in self.scenes.values() for scene in scenes]
@@ -68,13 +71,7 @@ def load_dataset(
     `revision` and `absent` are the recipe's.
     """
     pairs = pair_folders(data)
-    shared = set.intersection(*map(set, pairs.values())) if len(pairs) == 2 else set()
-    if len(shared) != 1:
-        raise InputError(
-            f"{data} needs two folders that share one modality, such as rgb-seg/ (holding rgb/ and "
-            f"seg/) and rgb-depth/; it has {', '.join(f.name for f in pairs) or 'none'}"
-        )
-    anchor = shared.pop()
+    anchor = _anchor(data, pairs)
     others = {next(name for name in names if name != anchor): f for f, names in pairs.items()}
     if unknown := [name for name in (anchor, *others) if name not in known]:
         raise InputError(
@@ -109,6 +106,20 @@ def load_dataset(
         require_none(classes.renumbered_palettes(paths, modality))
         classes.check_shares(name, modality, counts, absent)
     return Dataset({n: _with_span(m, n, every) for n, m in modalities.items()}, anchor, scenes)
+
+
+def _anchor(data: Path, pairs: Mapping[Path, list[str]]) -> str:
+    match [*pairs.items()]:
+        case [(folder, [first, _])]:
+            tqdm.write(f"{folder} is the only set of pairs, so the model learns that pair alone")
+            return first
+        case [(_, one), (_, other)] if len(shared := {*one} & {*other}) == 1:
+            return shared.pop()
+    raise InputError(
+        f"{data} needs one folder such as depth-seg/ (holding depth/ and seg/), or two that share "
+        "one modality, such as rgb-seg/ and rgb-depth/; it has "
+        + (", ".join(folder.name for folder in pairs) or "none")
+    )
 
 
 def load_scenes(

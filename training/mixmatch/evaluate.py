@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,6 +74,11 @@ def _translations(
 ) -> Iterator[Trial]:
     anchor = card.anchor
     others = [name for name in maps if name != anchor]
+    if len(others) == 1:
+        for source, target in permutations(maps):
+            answer = predict(source, target, maps[source], None, None)
+            yield Trial(f"{source}-to-{target}", target, answer, maps[target])
+        return
     for source, target in zip(others, reversed(others), strict=True):
         imagined = predict(source, anchor, maps[source], None, None)
         for name, arguments in {
@@ -89,7 +95,7 @@ def _other_cameras(
     card: MixMatchCard, predict: Predictor, maps: Mapping[str, Map], holes: Map | None
 ) -> Iterator[Trial]:
     """Repeat depth-to-segmentation with simulated holes, fields of view, sizes and tilts."""
-    kinds = {type(m): name for name, m in card.modalities.items() if name != card.anchor}
+    kinds = {type(m): name for name, m in card.modalities.items()}
     if Metric not in kinds or Categorical not in kinds:
         return
     source, target = kinds[Metric], kinds[Categorical]

@@ -16,10 +16,12 @@ from pydantic import (
 from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchSpec
 from hopmix.models.errors import InputError
 from hopmix.models.mixmatch.geometry import FARTHEST, NEAREST
-from hopmix.models.modalities import Metric, Modality, ModalityName
-from hopmix.models.schema import BelowOne, Schema
+from hopmix.models.modalities import Metric, Modality, ModalityName, Picture
+from hopmix.models.schema import BelowOne, Schema, validated
 from hopmix.training.mixmatch.augment import Augment
 from hopmix.training.mixmatch.data import Dataset
+from hopmix.training.mixmatch.orientation import FEWEST_SCENES
+from hopmix.training.mixmatch.painting import PainterSpec
 from hopmix.training.mixmatch.teacher import TeacherSpec
 
 Kinds = Annotated[str, Field(pattern="^(image|metric|categorical)-(image|metric|categorical)$")]
@@ -58,6 +60,8 @@ class MixMatchRecipe(Schema):
     vgg16: Path | None = None
     critic: PatchSpec
     teacher: TeacherSpec | Literal[False]
+    painter: PainterSpec | Literal[False] = False
+    orientation: NonNegativeInt = 0
     batch: PositiveInt
     weights: MixMatchWeights
     efforts: dict[Kinds, Effort]
@@ -86,6 +90,11 @@ class MixMatchRecipe(Schema):
             )
         return self
 
+    @property
+    def painting(self) -> PainterSpec | None:
+        """Without a teacher, a run uses no pretrained network at all."""
+        return self.painter if self.painter and self.teacher else None
+
     def card(self, dataset: Dataset) -> MixMatchCard:
         for name, modality in dataset.modalities.items():
             if self.coder.geometry and isinstance(modality, Metric) and modality.span:
@@ -95,16 +104,18 @@ class MixMatchRecipe(Schema):
                         f"{name} reads as {near:g} to {far:g} m, outside {NEAREST} to {FARTHEST:g} "
                         "m: give --units-per-meter, or --set coder.geometry=false"
                     )
-        return MixMatchCard(
-            modalities=dataset.modalities,
-            anchor=dataset.anchor,
-            size=self.size,
-            aspect=dataset.aspect,
-            fov=self.fov,
-            alpha=self.alpha,
-            coder=self.coder,
-            snap=self.snap,
-        )
+        oriented = [
+            name
+            for name, modality in dataset.modalities.items()
+            if not isinstance(modality, Picture) and len(dataset.having(name)) >= FEWEST_SCENES
+        ]
+        own = self.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
+        found = {name: getattr(dataset, name) for name in ("modalities", "anchor", "aspect")}
+        parts = {
+            "painter": self.painting.widths if self.painting else (),
+            "oriented": oriented if self.orientation else (),
+        }
+        return validated(MixMatchCard, own | found | parts)
 
 
 @dataclass(frozen=True)
@@ -142,6 +153,6 @@ def plan(recipe: MixMatchRecipe, card: MixMatchCard, pseudo: bool) -> list[Route
             rows = {"taught": effort.taught_rows, "fused": effort.fused_rows}.get(role, effort.rows)
             weight = recipe.weights.translation if effort.weight is None else effort.weight
             rows = recipe.batch if rows is None else rows
-            if rows and weight:
+            if rows and weight and not card.paints(target):
                 routes.append(Route(role, has, source, target, rows, weight))
     return routes

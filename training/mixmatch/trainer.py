@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hopmix.models.card import MixMatchCard
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.discriminators import PatchDiscriminator
-from hopmix.models.mixmatch.networks import Code, MixMatch, fuse, latent_width
+from hopmix.models.mixmatch.networks import Code, MixMatch, fuse, joined
 from hopmix.models.mixmatch.signals import from_output
 from hopmix.models.modalities import Modality, Picture
 from hopmix.training import losses
@@ -25,6 +25,8 @@ from hopmix.training.disk_cache import DiskCache
 from hopmix.training.mixmatch.batches import Batch, Sampler, kept_size
 from hopmix.training.mixmatch.data import Dataset, load_dataset
 from hopmix.training.mixmatch.objective import Objective
+from hopmix.training.mixmatch.orientation import learn_orientation
+from hopmix.training.mixmatch.painting import Painting
 from hopmix.training.mixmatch.recipe import MixMatchRecipe, Route, plan
 from hopmix.training.mixmatch.teacher import GUIDE, GUIDE_CHANNELS, PseudoLabels, pseudo_labels_for
 from hopmix.training.mixmatch.validate import review_maps
@@ -48,7 +50,6 @@ class MixMatchTrainer:
         out: Path,
         start: Start[MixMatch] | None = None,
     ) -> None:
-        self.recipe, self.device = recipe, device
         dataset = load_dataset(
             data,
             recipe.modalities,
@@ -57,6 +58,9 @@ class MixMatchTrainer:
             recipe.revision,
             recipe.absent,
         )
+        if len(dataset.scenes) == 1:  # then no scene lacks a modality
+            recipe = recipe.model_copy(update={"teacher": False, "pseudo_from": 1.0})
+        self.recipe, self.device, self.dataset = recipe, device, dataset
         self.card = card = recipe.card(dataset)
         files = (
             [p for scene in group for p in scene.paths.values()]
@@ -71,8 +75,8 @@ class MixMatchTrainer:
             start_from_vgg16(self.model.encoder(card.anchor), recipe.vgg16)
         if start and start.model:
             inherit_coders(self.model, start.model)
-        self.guide = nn.Conv2d(latent_width(card.coder), GUIDE_CHANNELS, 1)
-        self.photos = [n for n, m in card.modalities.items() if _is_photo(m)]
+        self.guide = nn.Conv2d(card.coder.latent_width, GUIDE_CHANNELS, 1)
+        self.photos = [n for n, m in card.modalities.items() if _is_photo(m) and not card.paints(n)]
         self.critics = nn.ModuleList(PatchDiscriminator(recipe.critic) for _ in self.photos)
         self.networks = nn.ModuleList([self.model, self.guide])
         for network in (self.networks, self.critics):
@@ -94,6 +98,12 @@ class MixMatchTrainer:
             "critic_optimizer": self.critic_optimizer,
             **{f"optimizer_{i}": optimizer for i, optimizer in enumerate(self.optimizers)},
         }
+        self.painting, self.painted = None, 0.0
+        if recipe.painting:
+            self.painting = Painting(
+                recipe.painting, self.model, self.average.network, self.samplers
+            )
+            self.parts |= {f"painting_{name}": part for name, part in self.painting.parts.items()}
 
     def _share_out(self, dataset: Dataset, out: Path) -> None:
         """Split each set into training and validation scenes, and attach their pseudo-labels."""
@@ -107,9 +117,10 @@ class MixMatchTrainer:
         if recipe.teacher:
             if not _is_photo(card.modalities[card.anchor]):
                 raise InputError(f"the teacher needs {card.anchor} to be RGB: set teacher=false")
-            pseudo_label_sets = pseudo_labels_for(
-                recipe.teacher, dataset, training, card.size, self.device, out
-            )
+            if not recipe.painting or recipe.painting.start:  # or only the painter learns
+                pseudo_label_sets = pseudo_labels_for(
+                    recipe.teacher, dataset, training, card.size, self.device, out
+                )
         self.samplers, self.held_out = {}, {}
         for group, (kept, held) in splits.items():
             examples = list(zip(dataset.scenes[group], pseudo_label_sets[group], strict=True))
@@ -123,6 +134,34 @@ class MixMatchTrainer:
             self.objectives[name] = objective.to(self.device)
 
     def step(self, progress: float) -> dict[str, Tensor]:
+        if not self.average.updates:
+            self._learn_orientations()
+        start = self.painting.spec.start if self.painting else 1
+        if self.painting and progress >= start:
+            if not self.painted:
+                self._settle()
+            report = self.painting.step((progress - start) / (1 - start))
+            self.painted = 1 + progress
+        else:
+            report = self._translate(progress / start)
+        self.average.update(self.model)
+        return report
+
+    def _learn_orientations(self) -> None:
+        for name in self.card.oriented:
+            network, scenes = self.model.orientation(name), self.dataset.having(name)
+            learn_orientation(network, self.card, name, scenes, self.recipe.orientation)
+            distributed.average([network.margin])
+            self.average.network.orientation(name).load_state_dict(network.state_dict())
+
+    def _settle(self) -> None:
+        """Give all but the painter their averaged weights, so that those change no more."""
+        settled = self.average.network
+        self.model.encoders.load_state_dict(settled.encoders.state_dict())
+        for name in self.samplers:
+            self.model.decoder(name).load_state_dict(settled.decoder(name).state_dict())
+
+    def _translate(self, progress: float) -> dict[str, Tensor]:
         """Draw one batch from each set and train every route in one update."""
         recipe = self.recipe
         for optimizer in (*self.optimizers, self.critic_optimizer):
@@ -153,7 +192,6 @@ class MixMatchTrainer:
             self.critics.zero_grad()  # drop the gradients from the decoders' loss
             descend(judged, self.critics, self.critic_optimizer)
         distributed.average([b for b in self.model.buffers() if b.is_floating_point()])
-        self.average.update(self.model)
 
         report = defaultdict(list, {"D": judged} if judged else {})
         for name, _, loss in terms:
@@ -219,10 +257,7 @@ class MixMatchTrainer:
             else code(route, route.source)
             for route in routes
         ]
-        latent = torch.cat([code.latent for code in codes])
-        indices = [
-            torch.cat(masks) for masks in zip(*(code.indices for code in codes), strict=True)
-        ]
+        latent, indices = joined(codes)
         noise = self.recipe.noise * torch.randn(latent.shape, device=self.device).to(latent)
         return self.model.decode(target, Code(latent + noise, indices))
 
@@ -236,8 +271,9 @@ class MixMatchTrainer:
 
     def review(self) -> Review:
         review = review_maps(self.average.network, self.held_out)
-        # With no teacher, no score shows what pseudo-pairs add: rank any model with them first.
-        return replace(review, merit=review.merit + (self.pseudo and not self.recipe.teacher))
+        # No score shows what painting adds, nor pseudo-pairs without a teacher: rank those first.
+        unscored = self.painted + (self.pseudo and not self.recipe.teacher)
+        return replace(review, merit=review.merit + unscored)
 
     def export(self) -> tuple[MixMatchCard, MixMatch]:
         return self.card, self.average.network

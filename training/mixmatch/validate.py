@@ -30,6 +30,10 @@ def review_maps(
                 "unseen": (f"{has}-to-taught-{lacks}", has, lacks, None),
                 "fused": (f"{has}+{anchor}-to-taught-{lacks}", has, lacks, maps[anchor]),
             }
+            if has == lacks:  # the only pair
+                trials = {"seen": trials["seen"]}
+            if has == lacks or model.card.painter:
+                trials["back"] = f"{has}-to-{anchor}", has, anchor, None
             if pseudo_labels and not isinstance(modalities[lacks], Picture):
                 taught = pseudo_labels[lacks].transpose(1, 2, 0).astype("float32")
                 maps[lacks] = modalities[lacks].restore(taught, maps[has], modalities[has])
@@ -38,7 +42,7 @@ def review_maps(
             for title, (name, source, target, fused) in trials.items():
                 answer = predict(model, source, target, maps[source], anchor=fused)
                 row.append((title, modalities[target].to_picture(answer)))
-                if target in maps:
+                if target in maps and not model.card.paints(target):  # RMSE favours a blur
                     tallies.setdefault(name, Scorer(modalities[target])).add(answer, maps[target])
             if number < GRID_ROWS:
                 rows.append(row)

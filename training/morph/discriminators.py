@@ -1,8 +1,9 @@
 """What judges a morph generator's pictures: two frozen backbones, and small heads on them."""
 
 import random
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,10 @@ from torch.nn import functional as F
 
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.layers import SLOPE
-from hopmix.models.tensors import as_rgb
+from hopmix.models.tensors import as_rgb, best_precision
 from hopmix.training.backbones import imagenet_input, load_pretrained
 from hopmix.training.ganhopper.discriminators import Backbone
+from hopmix.training.run.trainer import mixed_precision
 
 RESNET_SCALE, TRANSFORMER_SCALE = 7 / 8, 21 / 32
 """Of the picture's side, as each backbone sees it: 224 and 168 px of 256."""
@@ -31,6 +33,12 @@ class Features(NamedTuple):
     """N×C×h×w: its description of each part, in the same terms."""
 
 
+def random_trim(side: int) -> list[int]:
+    """What each edge loses. Two times in five it is nothing, or a border would never be judged."""
+    most = int(TRIM * side)
+    return [max(0, random.randint(-2 * most // 3, most)) for _ in range(4)]
+
+
 class Backbones(nn.Module):
     def __init__(self, resnet: str, transformer: str, layers: tuple[int, ...]) -> None:
         super().__init__()
@@ -41,10 +49,17 @@ class Backbones(nn.Module):
         self.layers = layers
         self.widths = [*self.resnet.widths, *[self.transformer.config.hidden_size] * len(layers)]
 
-    def forward(self, images: Tensor) -> Features:
+    def onto(self, device: torch.device) -> Self:
+        """Move to `device`, in the form that is fastest there."""
+        if device.type == "cpu":  # where, on so few patches, fused attention is the slower
+            self.transformer.set_attn_implementation("eager")
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # Autocast would convert the frozen weights on every call.
+        return self.bfloat16() if best_precision(device) == "bf16" else self
+
+    def forward(self, images: Tensor, trim: Sequence[int] = ()) -> Features:
         side = images.size(2)
-        most = int(TRIM * side)  # and two times in five none, or a border would never be judged
-        top, bottom, left, right = (max(0, random.randint(-2 * most // 3, most)) for _ in range(4))
+        top, bottom, left, right = trim or random_trim(side)
         trimmed = images[:, :, top : side - bottom, left : side - right]
         pixels = F.interpolate(trimmed, round(side * RESNET_SCALE), mode="bilinear")
         described = self.describe(trimmed, side)
@@ -80,6 +95,19 @@ class FeatureCritic(nn.Module):
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         """Given fewer maps than there are heads, they are the last ones."""
         return [head(x) for head, x in zip(self.heads[-len(maps) :], maps, strict=True)]
+
+    def loss(
+        self,
+        real: list[Tensor],
+        fake: list[Tensor],
+        least_squares: Callable[[Sequence[Tensor], float], Tensor],
+    ) -> Tensor:
+        """Its own, from one pass over both. This unfreezes it."""
+        self.requires_grad_(True)
+        with mixed_precision(real[0].device):
+            scores = self([torch.cat(pair) for pair in zip(real, fake, strict=True)])
+        ones, zeros = zip(*(head.tensor_split([len(real[0])]) for head in scores), strict=True)
+        return (least_squares(ones, 1) + least_squares(zeros, 0)) / 2
 
 
 def _head(widths: list[int], first_kernel: int, halvings: int) -> nn.Sequential:

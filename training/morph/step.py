@@ -208,11 +208,7 @@ class Direction:
         return losses.shift_loss(shifts, survey.recent_shift, survey.axis)
 
     def _update_critic(self, real: list[Tensor], fake: list[Tensor]) -> Tensor:
-        self.critic.requires_grad_(True)
-        with mixed_precision(self.device):
-            scores = self.critic([torch.cat(pair) for pair in zip(real, fake, strict=True)])
-        ones, zeros = zip(*(head.tensor_split([len(real[0])]) for head in scores), strict=True)
-        loss = (self.least_squares(ones, 1) + self.least_squares(zeros, 0)) / 2
+        loss = self.critic.loss(real, fake, self.least_squares)
         descend([loss], self.critic, self.critic_adam)
         return loss
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from hopmix.models.card import HopperCard
 from hopmix.models.ganhopper.discriminators import HybridProbe
 from hopmix.models.ganhopper.networks import Hopper
-from hopmix.models.tensors import best_precision
 from hopmix.training.data import fingerprint
 from hopmix.training.disk_cache import DiskCache
 from hopmix.training.ganhopper.data import Framing, load_domains
@@ -56,8 +55,6 @@ class MorphTrainer:
         self.held_out = [framing.fixed_views(each[:MOST_REVIEWED]).to(device) for each in held_out]
 
         self.backbones = Backbones(recipe.backbone, recipe.transformer, recipe.layers)
-        if device.type == "cpu":  # where, on so few patches, fused attention is the slower
-            self.backbones.transformer.set_attn_implementation("eager")
         seed_everything(recipe.seed)
         self.model = Hopper(recipe.card((a.window, b.window), (a.format, b.format)))
         hybrid = self.model.hybrid
@@ -66,10 +63,8 @@ class MorphTrainer:
         hybrid.requires_grad_(False).heads.requires_grad_(True)
         if start and start.model:
             inherit_hopper(self.model, start.model)
-        for network in (self.backbones, self.model):
-            network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if best_precision(device) == "bf16":
-            self.backbones.bfloat16()  # autocast would convert the frozen weights on every call
+        self.backbones.onto(device)
+        self.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = Average(self.model, recipe.average)
 
         self.directions = []

@@ -25,8 +25,8 @@ from hopmix.training.run.reviews import Keep
 from hopmix.training.run.trainer import Trainer, seed_everything
 
 DEFAULT_MINUTES = 60
-PATIENCE, PATIENCE_MINUTES = 0.25, 6
-"""The share of a run, or the time, after which a review's warning is worth showing."""
+PATIENCE, PATIENCE_MINUTES, PATIENCE_STEPS = 0.25, 6, 150
+"""A review's warning is shown after this share of a run, or after both of the others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +72,10 @@ def train(prepare: Callable[[], Trainer], run: Run) -> None:
 
         saved, changed = position.seconds, position.progress >= 1 and run.keep is not None
         while (before := position.progress) < 1:
-            seconds, losses = position.seconds, _step(trainer, run, position)
+            was_young, losses = _is_young(position), _step(trainer, run, position)
             due = int(position.progress * run.reviews) > int(before * run.reviews)
             # However long the run, it says early on whether it is learning.
-            due |= seconds < 60 * PATIENCE_MINUTES <= position.seconds
+            due |= was_young and not _is_young(position)
             if progress_log:
                 progress_log.step(position.steps, position.progress, losses)
                 if due:
@@ -149,11 +149,17 @@ def _claim(run: Run, stack: ExitStack) -> Position:
     return position
 
 
+def _is_young(position: Position) -> bool:
+    """On a slow machine, minutes alone pass before the averaged weights have left their start."""
+    return position.seconds < 60 * PATIENCE_MINUTES or position.steps < PATIENCE_STEPS
+
+
 def _step(trainer: Trainer, run: Run, position: Position) -> dict[str, float]:
     began = time.monotonic()
     losses = {name: loss.item() for name, loss in trainer.step(position.progress).items()}
+    spent = time.monotonic() - began if position.steps else 0  # the first also prepares the rest
     # Every process must see the same clock and losses, to stop at the same step.
-    shared = torch.tensor([time.monotonic() - began, *losses.values()], dtype=torch.float64)
+    shared = torch.tensor([spent, *losses.values()], dtype=torch.float64)
     distributed.average([shared])
     seconds, *values = shared.tolist()
     position.steps, position.seconds = position.steps + 1, position.seconds + seconds
@@ -175,7 +181,7 @@ def _review(trainer: Trainer, run: Run, position: Position, progress_log: Progre
     progress_log.review(position.steps, minutes, review)
     if review.summary:
         tqdm.write(f"At step {position.steps}, {review.summary}")
-    if review.warning and (position.progress >= PATIENCE or minutes >= PATIENCE_MINUTES):
+    if review.warning and (position.progress >= PATIENCE or not _is_young(position)):
         tqdm.write(f"At step {position.steps}, {review.warning}")
     card, network = trainer.export()
     spent = run.provenance.model_copy(

@@ -13,7 +13,8 @@ from hopmix.models.card import MIN_SIZE
 from hopmix.models.ganhopper import subjects
 from hopmix.models.ganhopper.networks import Hop, Hopper
 from hopmix.models.mixmatch.networks import Code, Encoder, MixMatch, translate
-from hopmix.models.mixmatch.signals import feature_count, to_answer
+from hopmix.models.mixmatch.orientation import Orientation
+from hopmix.models.mixmatch.signals import feature_count, to_answer, to_signal
 from hopmix.models.tensors import from_bytes
 from hopmix.worker.engine.backend import Backend, Network
 from hopmix.worker.engine.once import once
@@ -162,6 +163,9 @@ class PredictionStep:
         self.card, self.backend, self.unpools = card, backend, unpools
         self.concurrency = backend.concurrency(model)
         self.encoder, self.decoder, self.blank = encoder, decoder, blank
+        self.orientation: Callable[[str], Orientation] = once(
+            lambda name: model.orientation(name).to(backend.device)
+        )
 
     def warm(self) -> None:
         for name in self.card.modalities:
@@ -186,9 +190,19 @@ class PredictionStep:
         if first.alpha is not None:
             alphas = np.array([task.alpha for task in tasks], np.float32)
             fusion = stacked("anchor"), self.backend.send(alphas)
-        signal = translate(self, first.source, first.target, stacked("image"), tangents, fusion)
-        fetched = self.backend.fetch(to_answer(signal, target), signal.sum((1, 2, 3)))
-        return lambda: [
-            _checked(RawFrame(1, answer, last=True), total)
-            for answer, total in zip(*fetched(), strict=True)
-        ]
+        maps = stacked("image")
+        signal = translate(self, first.source, first.target, maps, tangents, fusion)
+        turns = torch.zeros(len(batch), device=tangents.device)
+        if any(task.checks_turn for task in tasks):
+            source = to_signal(maps, self.card.modalities[first.source])
+            turns = self.orientation(first.source).turns(source, tangents)
+        fetched = self.backend.fetch(to_answer(signal, target), signal.sum((1, 2, 3)), turns)
+
+        def finish() -> Results:
+            results: Results = []
+            for task, answer, total, turn in zip(tasks, *fetched(), strict=True):
+                readings = (float(turn),) if turn and task.checks_turn else ()
+                results.append(_checked(RawFrame(1, answer, readings, last=True), total))
+            return results
+
+        return finish

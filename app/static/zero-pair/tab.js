@@ -132,7 +132,10 @@ export class ZeroPairTab {
   }
 
   explain({ status, message }) {
-    const { source, units } = this.#panel.fields;
+    const { source, units, turn } = this.#panel.fields;
+    if (/^the map does not look upright/.test(message)) {
+      return { text: "The map does not look upright.", controls: [turn] };
+    }
     if (/^in the field|not one view/.test(message)) {
       const text = `The file to fuse was refused: ${message.replace(/^in the field .*?, /, "")}.`;
       return { text, controls: [this.#fusion.button] };
@@ -151,8 +154,8 @@ export class ZeroPairTab {
 
   /** What was said of one input would give wrong answers for the next. */
   #startAfresh() {
-    const { fov, units } = this.#panel.fields;
-    fov.value = units.value = "";
+    const { fov, units, turn } = this.#panel.fields;
+    fov.value = units.value = turn.value = "";
     this.#fusion.clear();
   }
 
@@ -225,12 +228,13 @@ export class ZeroPairTab {
 
   async #predict(file, signal) {
     const { name, modalities } = this.#card;
-    const { source, target, fov, units } = this.#panel.fields;
+    const { source, target, fov, units, turn } = this.#panel.fields;
     this.#fusion.show(this.#card, source.value, target.value);
     const { second, alpha } = this.#fusion;
     this.#given.title = `${source.value} · ${file.name}`;
     this.#answer.title = `${target.value} · predicted${second ? ` with ${second.file.name}` : ""}`;
     const query = { model: name, fov: numberIn(fov), units_per_meter: numberIn(units), alpha };
+    query.turn = turn.value || (this.#painter.map ? 0 : null); // a half-made painting has no up
     this.#request = { path: `zero-pair/${source.value}-to-${target.value}`, query, file, second };
     this.#target = target.value;
     this.#panel.offerAnswer();

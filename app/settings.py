@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
 
     models: DirectoryPath | None = None
+    preload: Annotated[tuple[str, ...], NoDecode] = ()
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
     cuda_graphs: bool = False
@@ -69,6 +70,11 @@ class Settings(BaseSettings):
     def _split(cls, value: Any) -> Any:
         words = value.lower().replace(",", " ").split() if isinstance(value, str) else value
         return [word.rstrip("/") for word in words]
+
+    @field_validator("preload", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("cors_origins")
     @classmethod

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.load import spread
 from benchmarks.peers import paper_model
+from harness import toys
 from harness.toys import photo
 from hopmix.app.settings import Settings
 from hopmix.models import folders, weights
@@ -67,14 +68,11 @@ def matrix_rate(device, threads):
 def main():
     settings = Settings()
     engine = Engine(settings.device, settings.precision, settings.threads, settings.cuda_graphs)
-    device, threads, rate = (
-        engine.backend.device,
-        settings.threads,
-        matrix_rate(engine.backend.device, settings.threads),
-    )
+    device, threads = torch.device(engine.backend.device), settings.threads
+    rate = matrix_rate(device, threads)
     models = {"paper": paper_model(), "cat2dog": weights.load(folders.SHIPPED / "cat2dog")}
-    on_cuda = engine.backend.device.type == "cuda"
-    steps = {name: engine.load(copy.deepcopy(model), lazily=True) for name, model in models.items()}
+    on_cuda = device.type == "cuda"
+    steps = {name: engine.open(toys.stored(model)) for name, model in models.items()}
     cases = [("paper", 128, 1), ("paper", 256, 1), *(("cat2dog", s, 1) for s in (256, 512, 1024))]
     cases += [("paper", 128, 64), ("cat2dog", 256, 16)] * on_cuda
     eager = "eager bf16" if on_cuda else "eager fp32"

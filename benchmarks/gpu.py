@@ -16,13 +16,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from benchmarks.load import cats
 from harness import toys
 from harness.serving import HOPMIX, psnr, serving
 from hopmix.app.client import AsyncClient
-from hopmix.worker.engine.backend import ServedHop
 from hopmix.worker.engine.cpu import CpuBackend
+from hopmix.worker.engine.parts import module_of
 
 PRESETS = {"ganhopper": ["restyle", "morph", "compact", "paper"], "mixmatch": ["compact", "paper"]}
 
@@ -66,14 +67,15 @@ async def answers(url=None, **setup):
         return await asyncio.gather(*(asyncio.gather(*group) for group in groups))
 
 
+def eager(_, model, part):
+    module = module_of(model.network, part)
+    return lambda *arrays: module(*map(torch.as_tensor, arrays))
+
+
 def check(device):
     with tempfile.TemporaryDirectory() as name:
         sound = train(device, root := Path(name))
-        eager = {
-            "prepare_hop": lambda _, hop, card: ServedHop(hop),
-            "prepare": lambda _, network, example, exact: network,
-        }
-        with patch.multiple(CpuBackend, **eager):
+        with patch.object(CpuBackend, "prepare", eager):
             frames, maps, boxes = asyncio.run(answers(models=root / "models", device="cpu"))
         for graphs in (0, 1):
             settings = {"HOPMIX_DEVICE": device, "HOPMIX_CUDA_GRAPHS": graphs}

@@ -19,9 +19,10 @@ from harness import toys
 from harness.serving import HOPMIX, metric, saved, serving
 from hopmix.app.client import Client
 from hopmix.app.settings import usable_cores
-from hopmix.models import folders, weights
+from hopmix.models import folders
 from hopmix.models.files.photos import read_photo
 from hopmix.models.files.png import write_png
+from hopmix.models.stored import StoredModel
 from hopmix.worker.engine.engine import Engine
 
 FILES = 104
@@ -140,7 +141,7 @@ def clients(url, chain_ms):
 def main():
     engine = Engine("auto", "auto", usable_cores())
     step, pixels = (
-        engine.load(weights.load(folders.SHIPPED / "cat2dog")),
+        engine.open(StoredModel.open(folders.SHIPPED / "cat2dog")),
         np.asarray(toys.photo(256, 256)),
     )
     chain = partial(engine_chains, engine, step, [pixels])

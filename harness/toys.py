@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from PIL import Image
 
@@ -18,6 +19,7 @@ from hopmix.models.card import (
 )
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
+from hopmix.models.stored import StoredModel, digest_of
 from hopmix.models.tensors import best_precision
 
 CAT = Path(__file__).parents[1] / "app" / "static" / "cat.jpg"
@@ -149,6 +151,12 @@ def write_rooms(folder, count=12):
                 Image.fromarray(maps[modality]).save(folder / name / modality / f"{index}.png")
     (folder / "classes.json").write_text(json.dumps(CLASSES))
     return folder
+
+
+def stored(model):
+    """As an engine takes it, with no folder and no rounding."""
+    data = safetensors.torch.save({k: v.contiguous() for k, v in model.state_dict().items()})
+    return StoredModel(model.card.model_copy(update={"digest": digest_of(data)}), lambda: data)
 
 
 def with_finder(model):

@@ -3,7 +3,6 @@
 The card is written last and in one step, so a reader finds a whole model or none.
 """
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,11 @@ from torch import nn
 
 from hopmix.models.card import AnyCard, FinderCard, FinderSpec, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
-from hopmix.models.files.open import LFS_POINTER
-from hopmix.models.folders import read_any_card, read_card, replacing, write_card
+from hopmix.models.folders import read_any_card, replacing, write_card
 from hopmix.models.ganhopper.finder import Finder
 from hopmix.models.ganhopper.networks import Hopper
 from hopmix.models.mixmatch.networks import MixMatch
+from hopmix.models.stored import StoredModel, WeightsFile, digest_of, weights_path
 
 Model = Hopper | MixMatch
 NetworkT = TypeVar("NetworkT", bound=nn.Module)
@@ -40,13 +39,13 @@ def save(folder: Path, card: AnyCard, network: nn.Module, half: bool = True) -> 
 
 def copy(source: Path, folder: Path, card: AnyCard) -> None:
     """Put the weights of the model in `source` into `folder`, under this card."""
-    _write(folder, card, _weights_file(source, read_any_card(source)).read_bytes())
+    _write(folder, card, weights_path(source, read_any_card(source)).read_bytes())
 
 
 def _write(folder: Path, card: AnyCard, weights: bytes) -> None:
-    card = card.model_copy(update={"digest": _digest(weights)})
+    card = card.model_copy(update={"digest": digest_of(weights)})
     folder.mkdir(parents=True, exist_ok=True)
-    current = _weights_file(folder, card)
+    current = weights_path(folder, card)
     with replacing(current) as file:
         file.write(weights)
     write_card(folder, card)
@@ -56,11 +55,15 @@ def _write(folder: Path, card: AnyCard, weights: bytes) -> None:
 
 def load(folder: Path) -> Model:
     """The model in `folder`, in fp32 on the CPU and ready for inference."""
-    match card := read_card(folder):
+    return StoredModel.open(folder).network
+
+
+def build(model: StoredModel) -> Model:
+    match card := model.card:
         case HopperCard():
-            return _with_weights(folder, card, partial(Hopper, card))
+            return _with_weights(partial(Hopper, card), model.read(), model.name)
         case MixMatchCard():
-            return _with_weights(folder, card, partial(MixMatch, card))
+            return _with_weights(partial(MixMatch, card), model.read(), model.name)
 
 
 def load_network(folder: Path) -> nn.Module:
@@ -73,31 +76,15 @@ def load_finder(folder: Path) -> tuple[FinderSpec, Finder]:
     if not isinstance(card := read_any_card(folder), FinderCard):
         raise InputError(f"{folder} holds a {card.kind} model, not a finder")
     spec = card.finder.model_copy(update={"training": card.training})
-    return spec, _with_weights(folder, card, partial(Finder, spec.widths))
+    file = WeightsFile(folder, card)
+    return spec, _with_weights(partial(Finder, spec.widths), file.read(), str(file.path))
 
 
-def _with_weights(folder: Path, card: AnyCard, build: Callable[[], NetworkT]) -> NetworkT:
-    path = _weights_file(folder, card)
-    try:
-        weights = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{folder} lacks its weights: {error}") from error
-    if weights.startswith(LFS_POINTER):
-        raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull` to get the weights")
-    if _digest(weights) != card.digest:
-        raise InputError(f"{path} is damaged or incomplete: copy the model folder again")
+def _with_weights(make: Callable[[], NetworkT], weights: bytes, name: str) -> NetworkT:
     try:
         with torch.device("meta"):  # nothing is allocated on the word of a card alone
-            model = build()
+            model = make()
         model.load_state_dict(safetensors.torch.load(weights), assign=True)
     except (RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} does not fit the architecture in its card") from error
+        raise InputError(f"{name} does not fit the architecture in its card") from error
     return model.float().eval().requires_grad_(False)
-
-
-def _digest(weights: bytes) -> str:
-    return hashlib.sha256(weights).hexdigest()[:16]
-
-
-def _weights_file(folder: Path, card: AnyCard) -> Path:
-    return folder / f"weights-{card.digest}.safetensors"

@@ -2,16 +2,16 @@
 
 import logging
 import re
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
-
-from hopmix.models import folders, weights
+from hopmix.models import folders
+from hopmix.models.stored import StoredModel
 from hopmix.worker.held_models import HeldModel, Holdings
 from hopmix.worker.protocol import Task
 from hopmix.worker.scheduler import Step
@@ -25,26 +25,34 @@ REPLACING_SECONDS = 60
 """How long a model that overrides a shipped one may be gone, while its successor is copied in."""
 MOST_RETRY_SECONDS = 30
 
-Load = Callable[[weights.Model], Step]
+Load = Callable[[StoredModel], Step]
 
-_WORKERS_FAULT = re.compile(r"alloc|memory|cuda|cudnn|cublas|thread|open files", re.IGNORECASE)
-"""torch and OpenVINO report an exhausted machine or a failed device as a plain RuntimeError."""
+_WORKERS_FAULT = re.compile(r"(?i)alloc|memory|accelerator|cuda|cudnn|cublas|thread|open files")
+"""torch and OpenVINO often report an exhausted machine or a failed device as a RuntimeError."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Version:
     held: HeldModel
-    step: Step
+    model: StoredModel
+    step: Step | None
     folder: Path
     retired: float | None = None
+    wanted: threading.Event = field(default_factory=threading.Event)
 
 
 class Catalog:
     """One thread may `refresh` while others read, since it replaces `versions` whole."""
 
-    def __init__(self, directory: Path | None, load: Load, reload: Load) -> None:
-        """`load` is for the models that are there now, and `reload` for those that come later."""
+    def __init__(self, directory: Path | None, load: Load, preload: Container[str] = ()) -> None:
+        """The models that are there now wait until they are asked for, but for those in `preload`.
+
+        Later ones are loaded as they come, so that no broken one takes a sound one's place.
+        """
         self.directory, self.load = directory, load
+        self._is_lazy: Callable[[str], bool] = lambda name: name not in preload
+        self.changed = threading.Event()
+        """Set when `refresh` has a model to load."""
         self.versions: Mapping[str, list[Version]] = {}
         """By name, the newest first."""
         self._stamps: dict[str, object] = {}
@@ -52,7 +60,7 @@ class Catalog:
         self._retries: dict[str, tuple[float, float]] = {}
         """Loads to repeat: when, and after how long a wait."""
         self.refresh()
-        self.load = reload
+        self._is_lazy = lambda _: False
 
     def holdings(self) -> Holdings:
         served = {
@@ -62,11 +70,18 @@ class Catalog:
         }
         return Holdings(models=served, waiting=tuple(sorted(set(self._retries) - served.keys())))
 
-    def find(self, task: Task) -> Step | None:
+    def find(self, task: Task) -> Version | None:
+        """If it has no step yet, the next `refresh` loads it."""
         versions = self.versions.get(task.model, [])
-        return next((v.step for v in versions if v.held.card.digest == task.digest), None)
+        version = next((v for v in versions if v.held.card.digest == task.digest), None)
+        if version and not version.step:
+            version.wanted.set()
+            self.changed.set()
+        return version
 
     def refresh(self) -> None:
+        self.changed.clear()
+        self._load_wanted()
         paths, now = folders.model_folders(self.directory), time.monotonic()
         for name in self._stamps.keys() - paths.keys():
             del self._stamps[name]
@@ -95,23 +110,39 @@ class Catalog:
         return own.exists() or time.monotonic() - since < REPLACING_SECONDS
 
     def _reload(self, name: str, path: Path) -> None:
-        try:
+        with self._reporting(name):
             name.encode()  # a name must fit in JSON
-            saved, model = (path / folders.CARD_FILE).stat().st_mtime, weights.load(path)
-            version = Version(HeldModel(card=model.card, saved=saved), self.load(model), path)
-        except Exception as error:  # whatever is wrong with one folder must harm no other
+            saved, model = (path / folders.CARD_FILE).stat().st_mtime, StoredModel.open(path)
+            step = None if self._is_lazy(name) else self.load(model)
+            self._replace(name, Version(HeldModel(card=model.card, saved=saved), model, step, path))
+            self._retries.pop(name, None)
+            log.info("Serving %s, weights %s", name, model.card.digest)
+
+    def _load_wanted(self) -> None:
+        for name, versions in self.versions.items():
+            for version in [v for v in versions if v.wanted.is_set() and not v.step]:
+                with self._reporting(name):
+                    try:
+                        version.step = self.load(version.model)
+                    except Exception:
+                        self._set(name, [v for v in self.versions[name] if v is not version])
+                        raise
+
+    @contextmanager
+    def _reporting(self, name: str) -> Iterator[None]:
+        """Whatever is wrong with one folder must harm no other."""
+        try:
+            yield
+        except Exception as error:
             if _is_workers_fault(error):
                 wait = min(MOST_RETRY_SECONDS, 2 * self._retries.get(name, (0, 0.5))[1])
                 self._retries[name] = time.monotonic() + wait, wait
                 log.error("Cannot load %s here, and will try in %g s: %r", name, wait, error)
                 return
+            self._retries.pop(name, None)
             served = name in self.holdings().models
             still = "keeps its earlier weights" if served else "is not served"
             log.error("The model %s is broken, and %s: %s", name, still, error)
-        else:
-            self._replace(name, version)
-            log.info("Serving %s, weights %s", name, model.card.digest)
-        self._retries.pop(name, None)
 
     def _replace(self, name: str, new: Version | None) -> None:
         old = [
@@ -119,16 +150,16 @@ class Catalog:
             for version in self.versions.get(name, [])
             if not new or version.held.card.digest != new.held.card.digest
         ]
-        others = {key: versions for key, versions in self.versions.items() if key != name}
-        kept = [new, *old] if new else old
-        self.versions = others | ({name: kept} if kept else {})
+        self._set(name, [new, *old] if new else old)
+
+    def _set(self, name: str, versions: list[Version]) -> None:
+        others = {key: each for key, each in self.versions.items() if key != name}
+        self.versions = others | ({name: versions} if versions else {})
 
 
 def _is_workers_fault(error: BaseException) -> bool:
     """Whether a load failed for want of memory or of a working device, and not for its files."""
-    if isinstance(
-        error, MemoryError | BrokenExecutor | torch.OutOfMemoryError | torch.AcceleratorError
-    ):
+    if isinstance(error, BrokenExecutor) or _WORKERS_FAULT.search(type(error).__name__):
         return True
     if isinstance(error, RuntimeError | OSError):
         # An OSError's full text has the path, which is the user's to choose.

@@ -47,6 +47,9 @@ class Step(Protocol):
     def concurrency(self) -> Callable[[Size], int]:
         """Maps an input shape to the most passes that may run at once if one has that shape."""
 
+    def warm(self) -> None:
+        """Do now whatever a first pass would wait for."""
+
     def __call__(self, batch: Sequence[Chain]) -> Pending: ...
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import os
 from argparse import Namespace
 from contextlib import suppress
 
@@ -11,7 +12,9 @@ from redis import RedisError
 from hopmix.app.logs import start_log
 from hopmix.app.settings import Settings, load_settings
 from hopmix.models.errors import InputError
+from hopmix.models.stored import StoredModel
 from hopmix.worker.queue.connection import check_server
+from hopmix.worker.scheduler import Step
 
 log = logging.getLogger(__name__)
 
@@ -55,19 +58,26 @@ def _work(settings: Settings) -> None:
     with suppress(AttributeError):  # only glibc has this
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
-    import torch
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch's would spin on OpenVINO's cores
 
     from hopmix.worker.catalog import Catalog
     from hopmix.worker.engine.engine import Engine
     from hopmix.worker.queue.loop import WorkerLoop
     from hopmix.worker.queue.watchdog import Watchdog
 
-    torch.set_num_threads(1)  # it only moves pixels about, and would spin on OpenVINO's cores
+    def load(model: StoredModel) -> Step:
+        step = engine.load(model)
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()  # so that no job waits for the collector to walk through all of torch
+        return step
+
     engine = Engine(
         settings.device, settings.precision, settings.threads, settings.cuda_graphs, settings.cache
     )
-    gc.freeze()  # so that no job waits for the collector to walk through all of torch
-    catalog = Catalog(settings.models, engine.load, engine.reload)
+    catalog = Catalog(settings.models, load, settings.preload)
+    if unknown := set(settings.preload) - {*catalog.versions, *catalog.holdings().waiting}:
+        log.error("HOPMIX_PRELOAD names %s, which is not served", ", ".join(sorted(unknown)))
     scheduler = engine.scheduler(settings.batch_pixels)
     watchdog = Watchdog(settings.hop_seconds, settings.pulse_file)
     WorkerLoop(settings.require_redis(), engine, catalog, scheduler, watchdog).run()

@@ -20,6 +20,7 @@ from hopmix.app.tasks.zero_pair import PredictionRequest, PreparedPrediction
 from hopmix.models import folders
 from hopmix.models.card import Card, HopperCard, MixMatchCard
 from hopmix.models.errors import InputError
+from hopmix.models.stored import StoredModel
 from hopmix.worker.protocol import CardT, Failure, RawFrame, pick_card
 from hopmix.worker.scheduler import Chain, Step
 
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 
 class InProcess:
-    """A model is loaded when it is first used, and torch with the first of them."""
+    """A model is loaded when it is first used."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -135,7 +136,6 @@ class InProcess:
         return pick_card({name: card}, name, kind), step
 
     def _load(self, name: str) -> None:
-        from hopmix.models import weights
         from hopmix.worker.engine.engine import Engine
         from hopmix.worker.in_process import InProcessWorker
 
@@ -145,5 +145,5 @@ class InProcess:
                 engine = Engine(own.device, own.precision, own.threads, own.cuda_graphs, own.cache)
                 self.worker = InProcessWorker(engine, engine.scheduler(own.batch_pixels))
             if name not in self.loaded:
-                model = weights.load(self._path(name))
-                self.loaded[name] = model.card, self.worker.engine.load(model, lazily=True)
+                model = StoredModel.open(self._path(name))
+                self.loaded[name] = model.card, self.worker.engine.open(model)

@@ -6,18 +6,17 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-
 from hopmix.app.cli.main import main
 from hopmix.models import folders
-from hopmix.worker.engine.backend import ServedHop
 from hopmix.worker.engine.cpu import CpuBackend
 from hopmix.worker.engine.steps import HopStep
 
 KILL, HANG, LOSE_DEVICE = 11, 22, 33
 """The level of a flat grey image."""
 
-hop = HopStep.__call__
+LOST = "CUDA error: an illegal memory access was encountered"
+
+hop, warm = HopStep.__call__, HopStep.warm
 
 
 def faulty_hop(step, batch):
@@ -29,18 +28,24 @@ def faulty_hop(step, batch):
     if HANG in levels:
         time.sleep(600)
     if LOSE_DEVICE in levels:
-        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+        raise RuntimeError(LOST)
     return hop(step, batch)
 
 
-def prepare_hop(backend, hop, card):
+def faulty_warm(step):
+    while (flag := os.environ.get("LOADS_WHILE")) and Path(flag).exists() and step.card.hybrid:
+        time.sleep(0.02)
     if (flag := os.environ.get("NO_MEMORY_WHILE")) and Path(flag).exists():
-        raise torch.OutOfMemoryError
-    return ServedHop(hop)  # nothing to compile, so it starts at once
+        raise MemoryError
+    warm(step)
+
+
+def check_device(backend, error):
+    if str(error) == LOST:
+        raise error
 
 
 if __name__ == "__main__":
-    folders.SHIPPED, HopStep.__call__ = Path(sys.argv[1]), faulty_hop
-    ServedHop.warm = lambda _: None
-    CpuBackend.prepare_hop = prepare_hop
+    folders.SHIPPED, HopStep.__call__, HopStep.warm = Path(sys.argv[1]), faulty_hop, faulty_warm
+    CpuBackend.check_device = check_device
     sys.exit(main(["worker"]))

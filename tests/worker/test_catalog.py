@@ -1,6 +1,7 @@
 """Which weights are served, while folders change and loads fail."""
 
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -37,9 +38,25 @@ def served(models):
     return {name: card.digest for name, card in on_offer([models.holdings()]).items()}
 
 
+def task_for(model, digest):
+    return Hops(model=model, digest=digest, size=(32, 32), target=1, hops=1)
+
+
+def test_a_model_is_loaded_when_first_asked_for_even_if_its_folder_has_changed(clock):
+    first, other = save(folders.SHIPPED / "m"), save(folders.SHIPPED / "other", 8)
+    models = Catalog(None, load := Mock(side_effect=lambda model: model.network.card.digest))
+    assert (served(models), load.call_count) == ({"m": first, "other": other}, 0)
+    second = save(folders.SHIPPED / "m", 12)
+    assert served(models)["m"] == second
+    assert models.find(task_for("m", first)).step is None
+    models.refresh()
+    assert [models.find(task_for("m", each)).step for each in (first, second)] == [first, second]
+    assert load.call_count == 2
+
+
 def test_the_shipped_model_does_not_show_while_its_override_is_replaced(tmp_path, clock):
     shipped, first = save(folders.SHIPPED / "m"), save(own := tmp_path / "own/m", 8)
-    models = Catalog(own.parent, id, id)
+    models = Catalog(own.parent, id)
     shutil.rmtree(own)
     assert served(models) == {"m": first}
     own.mkdir()
@@ -63,11 +80,11 @@ def test_the_shipped_model_does_not_show_while_its_override_is_replaced(tmp_path
         (RuntimeError("no conversion rule for aten::foo"), False),
     ],
 )
-def test_a_load_that_fails_for_want_of_memory_is_tried_again(tmp_path, clock, error, retried):
-    def fail(model):
-        raise error
-
-    digest, models = save(folders.SHIPPED / "m"), Catalog(None, fail, id)
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_a_load_that_fails_for_want_of_memory_is_tried_again(clock, error, retried, preloaded):
+    digest = save(folders.SHIPPED / "m")
+    models = Catalog(None, Mock(side_effect=[error, "a step"]), ["m"] * preloaded)
+    models.find(task_for("m", digest))
     assert (served(models), models.holdings().waiting) == ({}, ("m",) * retried)
     clock[0] += 1
     assert (served(models), models.holdings().waiting) == ({"m": digest} if retried else {}, ())
@@ -96,15 +113,15 @@ def hop(engine, step, side):
 
 def test_a_reload_gives_the_same_frames_and_traces_nothing_in_this_process(monkeypatch):
     engine, model = Engine("cpu", "fp32", 1), toys.hopper()
-    expected = hop(engine, engine.load(model, lazily=True), 48)
+    expected = hop(engine, engine.open(toys.stored(model)), 48)
     monkeypatch.delattr(torch.jit, "trace")
-    assert (hop(engine, engine.reload(model), 48) == expected).all()
+    assert (hop(engine, engine.load(toys.stored(model)), 48) == expected).all()
 
 
 def test_the_memory_of_a_large_input_is_given_back(monkeypatch):
     monkeypatch.setattr(compiler, "QUIET_SECONDS", 0)
     engine, rss = Engine("cpu", "fp32", 1), lambda: psutil.Process().memory_info().rss >> 20
-    expected, before = hop(engine, step := engine.load(toys.hopper(16), lazily=True), 48), rss()
+    expected, before = hop(engine, step := engine.open(toys.stored(toys.hopper(16))), 48), rss()
     hop(engine, step, 1408)
     assert rss() > before + 150
     engine.backend.release_memory()

@@ -1,6 +1,5 @@
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from PIL import Image
 
 from harness import toys
 from harness.serving import psnr
+from hopmix.app.settings import Settings
 from hopmix.models import folders, weights
 from hopmix.models.errors import InputError
 from hopmix.models.ganhopper import subjects
@@ -41,8 +41,8 @@ CATALOG = {
     ids="-".join,
 )
 def engine(request):
-    engine = Engine(*request.param[:2], threads=2, graphs="graphs" in request.param)
-    engine.loaded = {n: engine.load(deepcopy(model), lazily=True) for n, model in CATALOG.items()}
+    engine = Engine(*request.param[:2], 2, "graphs" in request.param, Settings().cache)
+    engine.loaded = {n: engine.open(toys.stored(model)) for n, model in CATALOG.items()}
     engine.decibels = {"fp32": 60, "auto": 40, "int8": 35}[request.param[1]]
     engine.int8 = request.param[1] == "int8"
     return engine
@@ -85,14 +85,14 @@ def test_the_papers_generator_runs_in_every_precision(engine, cyclegan, size):
     model, pixels = toys.hopper(32, 1, cyclegan=cyclegan), np.array(cat(size))
     expected = to_bytes(model.chain(from_bytes(torch.tensor(pixels)[None]), 1, 1)[1])[0]
     task = Hops(model="", digest="", size=size, target=1, hops=1, minimal_padding=cyclegan)
-    (frame,) = engine.step([Chain("id", task, {"image": pixels}, engine.load(model, lazily=True))])
+    (frame,) = engine.step([Chain("id", task, {"image": pixels}, engine.open(toys.stored(model)))])
     assert psnr(frame.values, expected) > engine.decibels - 5 * engine.int8
 
 
 def test_a_heavy_generator_is_right_at_its_usual_size_and_at_another(engine, monkeypatch):
     """In int8 these take different graphs, since OpenVINO gets one of them wrong elsewhere."""
     monkeypatch.setattr(cpu, "LIGHT_WORK", 0)
-    step = engine.load(model := toys.hopper(32, 1), lazily=True)
+    step = engine.open(toys.stored(model := toys.hopper(32, 1)))
     for size in [(32, 32), (128, 96)]:
         pixels = np.array(cat(size))
         expected = to_bytes(model.chain(from_bytes(torch.tensor(pixels)[None]), 1, 1)[1])[0]
@@ -147,7 +147,7 @@ def test_company_changes_no_frame(engine):
 def test_a_failing_chain_fails_alone(engine, fault):
     batch = [hops(engine, cat()) for _ in range(3)]
     engine.step(batch)
-    batch[1].state = batch[1].state * torch.nan if fault == "not finite" else batch[1].state[:, :2]
+    batch[1].state = batch[1].state * np.nan if fault == "not finite" else batch[1].state[:, :2]
     results = engine.step(batch)
     assert [type(result) for result in results] == [RawFrame, Failure, RawFrame]
     assert results[0].hop == results[2].hop == 2
@@ -193,7 +193,7 @@ def test_auto_picks_cuda_and_a_missing_device_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize("name", CATALOG)
 def test_a_replaced_model_is_freed_without_a_collection(name):
-    step = Engine("cpu", "fp32", 1).load(CATALOG[name], lazily=True)
+    step = Engine("cpu", "fp32", 1).open(toys.stored(CATALOG[name]))
     reference = weakref.ref(step)
     del step
     assert reference() is None

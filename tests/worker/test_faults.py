@@ -286,12 +286,23 @@ def test_workers_with_different_weights_all_answer_with_the_newest(parts, models
 
 def test_a_model_that_no_worker_could_load_yet_is_a_503_and_not_a_404(parts, tmp_path):
     (flag := tmp_path / "no memory").touch()
-    http = start(parts, NO_MEMORY_WHILE=flag)
+    http = start(parts, NO_MEMORY_WHILE=flag, HOPMIX_PRELOAD="toy,slow,broken")
     for response in (http.get("/readyz"), http.post("/translate?model=toy", content=PHOTO)):
         assert (response.status_code, "able to load" in response.text) == (503, True)
     flag.unlink()
     wait_for(lambda: http.get("/readyz").status_code == 200)
     assert names(translate(http, PHOTO, model="toy"))[-1] == "done"
+
+
+def test_a_job_that_waits_for_its_model_holds_up_no_other(parts, tmp_path):
+    (flag := tmp_path / "loading").touch()
+    http = start(parts, LOADS_WHILE=flag, HOPMIX_PRELOAD="toy")
+    waiting = [submit(http, PHOTO, model="slow", hops=1) for _ in range(3)]
+    assert names(translate(http, PHOTO, model="toy"))[-1] == "done"
+    assert {http.get(job).json()["status"] for job in waiting} == {"queued"}
+    flag.unlink()
+    wait_for(lambda: {http.get(job).json()["status"] for job in waiting} == {"done"})
+    assert metric(http, "retries_total") == 0
 
 
 def test_a_caller_that_reads_nothing_holds_up_nobody(parts):

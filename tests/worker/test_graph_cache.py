@@ -1,10 +1,13 @@
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-import torch
 
 from harness import toys
+from hopmix import Client
+from hopmix.models import weights
 from hopmix.worker.engine import conversion, graph_cache
 from hopmix.worker.engine.engine import Engine
 from hopmix.worker.engine.graph_cache import GraphCache, key_of
@@ -15,7 +18,7 @@ from hopmix.worker.scheduler import Chain
 def frame(model, cache, target=1):
     engine, photo = Engine("cpu", "fp32", 1, cache=cache), toys.photo(48, 32)
     task = Hops(model="", digest="", size=photo.size, target=target, hops=1)
-    chain = Chain("", task, {"image": np.asarray(photo)}, engine.load(model, lazily=True))
+    chain = Chain("", task, {"image": np.asarray(photo)}, engine.open(toys.stored(model)))
     return engine.step([chain])[0].values
 
 
@@ -31,8 +34,22 @@ def test_a_second_start_converts_nothing_and_other_weights_are_not_mistaken(tmp_
 
 
 def test_a_setting_that_is_in_no_weight_changes_the_key():
-    assert key_of(torch.nn.LeakyReLU(0.1)) == key_of(torch.nn.LeakyReLU(0.1))
-    assert key_of(torch.nn.LeakyReLU(0.1)) != key_of(torch.nn.LeakyReLU(0.2))
+    card = toys.compact().card
+    other = card.model_copy(update={"generator": card.generator.model_copy(update={"reach": 1})})
+    assert key_of(card) == key_of(card.model_copy(update={"description": "new words"}))
+    assert key_of(card) != key_of(other)
+
+
+def test_with_a_warm_cache_a_translation_needs_no_torch(tmp_path):
+    weights.save(tmp_path / "m", (model := toys.hopper()).card, model)
+    program = (
+        "import sys; from hopmix import Client; "
+        "Client(device='cpu').render(sys.argv[1], model=sys.argv[2]); print('torch' in sys.modules)"
+    )
+    with Client(device="cpu") as client:
+        client.render(toys.CAT, model=str(tmp_path / "m"))
+    command = sys.executable, "-c", program, toys.CAT, tmp_path / "m"
+    assert subprocess.check_output(command, text=True) == "False\n"
 
 
 @pytest.mark.parametrize(

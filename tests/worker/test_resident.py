@@ -5,7 +5,8 @@ import torch
 
 from harness import toys
 from hopmix.models.ganhopper.networks import Hop
-from hopmix.worker.engine.backend import ServedHop, usual_shapes
+from hopmix.worker.engine.backend import usual_shapes
+from hopmix.worker.engine.parts import ServedHop
 from hopmix.worker.engine.resident import CapturedPass, Replayed, Resident
 
 

@@ -2,86 +2,83 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard
 from hopmix.models.files.raster import Size
-from hopmix.models.ganhopper.networks import Hop
 from hopmix.models.ganhopper.padding import network_shape
-from hopmix.models.tensors import to_bytes
-from hopmix.models.weights import Model
+from hopmix.models.stored import StoredModel
 from hopmix.worker.scheduler import Pending
 
 USUAL_ASPECTS = 1, 5 / 4, 3 / 2
 """The aspect ratios of most photos."""
 
+Array: TypeAlias = Any
+"""Values on a back end's device: NumPy's on a CPU, which so needs no torch, and torch's on CUDA."""
+
+
+class Part(NamedTuple):
+    """One of a model's networks. `parts.py` builds it."""
+
+    kind: Literal["hop", "finder", "encoder", "decoder"]
+    of: int | str = ""
+    """A hop's target domain, or a coder's modality."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether it needs fp32. bf16 bands depth, and in it OpenVINO loses pooling indices."""
+        return self.kind in ("encoder", "decoder")
+
 
 class Network(Protocol):
-    """A module made fast on a device."""
+    """A part made fast on a device."""
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]: ...
+    def __call__(self, *arrays: Array) -> Sequence[Array]: ...
 
     def warm(self) -> None:
         """Do now whatever a first call would wait for."""
 
 
 class Backend(Protocol):
-    device: torch.device
-    precision: str
+    device: str
+    """As torch names it."""
     batch_pixels: int
     """How many pixels a forward pass holds by default."""
 
-    def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
-        """A network with the outputs of `ServedHop`."""
+    @property
+    def precision(self) -> str: ...
 
-    def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
-        """Any other network. An `exact` one runs in fp32."""
+    def prepare(self, model: StoredModel, part: Part) -> Network: ...
 
-    def concurrency(self, model: Model) -> Callable[[Size], int]:
+    def concurrency(self, model: StoredModel) -> Callable[[Size], int]:
         """For each shape of input, how many of the model's passes may be under way at once."""
 
     def overlap(self, launch: Callable[[], Pending]) -> Pending:
         """Begin a pass in such a way that another can begin before it has ended."""
 
-    def send(self, array: NDArray[Any]) -> Tensor: ...
+    def send(self, array: NDArray[Any]) -> Array: ...
 
-    def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
-        """Begin to bring tensors back. The function that it returns waits for them."""
+    def send_images(self, images: NDArray[Any]) -> Array:
+        """From N×H×W×C, in bytes or in [-1, 1], to N×C×H×W float32 in [-1, 1]."""
 
-    def reloading(self) -> AbstractContextManager[None]:
+    def join(self, batches: Sequence[Array]) -> Array: ...
+
+    def fetch(self, *arrays: Array) -> Callable[[], list[NDArray[Any]]]:
+        """Begin to bring arrays back. The function that it returns waits for them."""
+
+    def loading(self) -> AbstractContextManager[None]:
         """Around a load that a process may repeat any number of times, so that it leaks nothing."""
 
     def release_memory(self) -> None:
         """Give back what past inputs and dropped models held. Passes may run meanwhile."""
 
-    def check_device(self) -> None:
-        """After a pass has failed, raise if the device can no longer be used."""
+    def check_device(self, error: Exception) -> None:
+        """After a pass has failed with `error`, raise if the device can no longer be used."""
 
     def memory(self) -> int:
         """Bytes that this process holds on the device."""
-
-
-class ServedHop(nn.Module):
-    """One hop, with all that a worker needs of it from the same pass.
-
-    It returns the next state in fp32, the frames to send, and a row of figures for each image:
-    its mean, which is finite only if the frame is, and then any hybridness.
-    """
-
-    def __init__(self, hop: nn.Module, in_bytes: bool = True) -> None:
-        super().__init__()
-        self.hop, self.in_bytes = hop, in_bytes
-
-    def forward(self, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        after, *scores = self.hop(before)
-        after = after.float()
-        figures = torch.stack([after.mean((1, 2, 3)), *scores], 1)
-        frames = to_bytes(after) if self.in_bytes else after.permute(0, 2, 3, 1)
-        return after, frames.contiguous(), figures
 
 
 def precision_for(card: HopperCard, precision: str) -> str:

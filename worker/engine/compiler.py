@@ -1,5 +1,6 @@
 """Graphs compiled by OpenVINO, which fuses their norms and needs no C++ compiler."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from hopmix.models.files.raster import Size
+from hopmix.worker.engine.backend import Array
 from hopmix.worker.engine.conversion import Graph, openvino
 
 MOST_SPARES = 4
@@ -35,7 +36,7 @@ class Runner:
         }
         self.idle: SimpleQueue[Any] = SimpleQueue()
         self.ready, self.growing = False, threading.Lock()
-        self.last_used: dict[tuple[torch.Size, int], float] = {}
+        self.last_used: dict[tuple[tuple[int, ...], int], float] = {}
         """By the input's shape, and the number of values that went in and came out."""
 
     def warm(self) -> None:
@@ -76,18 +77,18 @@ class Runner:
             graph.reshape([1, graph.input().partial_shape[1].get_length(), *self.size[::-1]])
         return openvino().compile_model(graph, "CPU", self.settings).create_infer_request()
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
         if not self.ready:
             self.warm()
         inputs = {
-            index: openvino().Tensor(tensor.contiguous().numpy(), shared_memory=True)
-            for index, tensor in enumerate(tensors)
+            index: openvino().Tensor(np.ascontiguousarray(array), shared_memory=True)
+            for index, array in enumerate(arrays)
         }
         request = self.idle.get()
         try:
-            results = [torch.from_numpy(result) for result in request.infer(inputs).to_tuple()]
-            values = sum(tensor.numel() for tensor in (*tensors, *results))
-            self.last_used[tensors[0].shape, values] = time.monotonic()
+            results: Sequence[Array] = request.infer(inputs).to_tuple()
+            values = sum(math.prod(array.shape) for array in (*arrays, *results))
+            self.last_used[tuple(arrays[0].shape), values] = time.monotonic()
             return results
         finally:
             self.idle.put(request)
@@ -103,12 +104,12 @@ class Compiled:
         with ThreadPoolExecutor(self.general.threads) as pool:
             list(pool.map(Runner.warm, [self.general, *self.fixed.values()]))
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        count, _, height, width = tensors[0].shape
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        count, _, height, width = arrays[0].shape
         if not (runner := self.fixed.get((width, height))):
-            return self.general(*tensors)
+            return self.general(*arrays)
         if count > 1:  # one by one, so that a result does not depend on its batch
-            return [*map(torch.cat, zip(*map(runner, tensors[0].split(1)), strict=True))]
+            return [*map(np.concatenate, zip(*map(runner, arrays[0][:, None]), strict=True))]
         if runner.ready and runner.idle.empty() and self.spares < MOST_SPARES:
             self.spares += runner.add_spare()
-        return runner(*tensors)
+        return runner(*arrays)

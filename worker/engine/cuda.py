@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from hopmix.models.card import HopperCard
 from hopmix.models.files.raster import Size
-from hopmix.models.ganhopper.networks import Hop
-from hopmix.models.tensors import best_precision
-from hopmix.models.weights import Model
-from hopmix.worker.engine.backend import Network, ServedHop, precision_for, usual_shapes
+from hopmix.models.stored import StoredModel
+from hopmix.models.tensors import best_precision, from_bytes
+from hopmix.worker.engine.backend import Network, Part, precision_for, usual_shapes
+from hopmix.worker.engine.parts import module_of
 from hopmix.worker.engine.resident import CapturedPass, Replayed, Resident
 from hopmix.worker.scheduler import Pending
 
@@ -25,7 +25,7 @@ class CudaBackend:
     batch_pixels = BATCH_PIXELS
 
     def __init__(self, device: torch.device, precision: str, graphs: bool) -> None:
-        self.device, self.graphs = device, graphs
+        self.gpu, self.device, self.graphs = device, str(device), graphs
         self.precision = best_precision(device) if precision == "auto" else precision
         # Pinned transfers have streams of their own, so that they overlap another batch's pass.
         # Streams are dealt in turn from a pool for each priority, so no capture gets one of these.
@@ -33,15 +33,17 @@ class CudaBackend:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def prepare_hop(self, hop: Hop, card: HopperCard) -> Network:
-        served = ServedHop(hop, card.is_rgb8).eval()
-        eager = Resident(served, self.device, precision_for(card, self.precision))
+    def prepare(self, model: StoredModel, part: Part) -> Network:
+        served, card = module_of(model.network, part), model.card
+        if not (part.kind == "hop" and isinstance(card, HopperCard)):
+            return Resident(served, self.gpu, "fp32" if part.exact else self.precision)
+        eager = Resident(served, self.gpu, precision_for(card, self.precision))
         if not (self.graphs and card.is_rgb8):
             return eager
         # Inductor fuses each norm with its activation. That is slow, so only one shape gets it.
         square, *others = sorted(usual_shapes(card))
         compiled = cast(nn.Module, torch.compile(served, fullgraph=True))
-        fused = Resident(compiled, self.device, eager.precision)
+        fused = Resident(compiled, self.gpu, eager.precision)
         networks = {square: fused} | dict.fromkeys(others, eager)
         with (
             torch.cuda.device(self.device),
@@ -50,23 +52,21 @@ class CudaBackend:
             capture = partial(_capture, torch.cuda.graph_pool_handle(), torch.cuda.Stream())
             return Replayed(eager, networks, BATCH_PIXELS, capture)
 
-    @torch.inference_mode(False)
-    def prepare(self, network: nn.Module, example: Sequence[Tensor], exact: bool) -> Network:
-        return Resident(network.eval(), self.device, "fp32" if exact else self.precision)
-
-    def concurrency(self, model: Model) -> Callable[[Size], int]:
+    def concurrency(self, model: StoredModel) -> Callable[[Size], int]:
         return lambda _: 2  # the next batch begins before the last one's results are read
 
     def overlap(self, launch: Callable[[], Pending]) -> Pending:
         return launch()  # which only queues kernels
 
-    def reloading(self) -> AbstractContextManager[None]:
+    def loading(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def release_memory(self) -> None:
         """torch's allocator shares its cache among the models, and frees it when it runs short."""
 
-    def check_device(self) -> None:
+    def check_device(self, error: Exception) -> None:
+        if isinstance(error, torch.AcceleratorError):
+            raise error
         # Only this stream, since another may be in a capture.
         torch.cuda.current_stream(self.device).synchronize()
 
@@ -81,6 +81,13 @@ class CudaBackend:
         compute.wait_stream(self.there)
         tensor.record_stream(compute)  # or the next transfer could reuse its memory too soon
         return tensor
+
+    def send_images(self, images: NDArray[Any]) -> Tensor:
+        sent = self.send(images)
+        return from_bytes(sent) if sent.dtype == torch.uint8 else sent.permute(0, 3, 1, 2)
+
+    def join(self, batches: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*batches])
 
     def fetch(self, *tensors: Tensor) -> Callable[[], list[NDArray[Any]]]:
         self.back.wait_stream(torch.cuda.current_stream(self.device))

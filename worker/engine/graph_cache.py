@@ -1,19 +1,18 @@
-"""Converted graphs on disk, since converting takes half of a worker's start."""
+"""Converted graphs on disk, since converting one takes seconds, and torch."""
 
 import hashlib
 import logging
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from torch import Tensor, nn
-
 from hopmix import models
+from hopmix.models.card import Card
 
 log = logging.getLogger(__name__)
 
@@ -57,29 +56,10 @@ class GraphCache:
                 path.unlink(missing_ok=True)
 
 
-def key_of(*sources: object) -> str:
-    """A hash of all that a graph is built from: these, and the code that builds it."""
-    digest = hashlib.sha256(_code())
-    for part in _parts(sources):
-        digest.update(part)
-    return digest.hexdigest()
-
-
-def _parts(value: object) -> Iterator[bytes]:
-    match value:
-        case Tensor():
-            yield f"{value.dtype}{value.shape}".encode()
-            yield value.detach().numpy().tobytes()
-        case nn.Module():
-            settings = {name: v for name, v in vars(value).items() if not name.startswith("_")}
-            own = [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)]
-            yield from _parts([type(value), [*settings.items()], own, [*value.named_children()]])
-        case list() | tuple():
-            yield f"[{len(value)}".encode()
-            for item in value:
-                yield from _parts(item)
-        case _:
-            yield f"{value!r},".encode()
+def key_of(card: Card, *choices: object) -> str:
+    """A hash of all that a graph is built from: weights, architecture, `choices` and code."""
+    model = card.model_dump_json(exclude={"description", "training", "quality"})
+    return hashlib.sha256(_code() + repr((model, choices)).encode()).hexdigest()
 
 
 @cache

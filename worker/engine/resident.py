@@ -20,6 +20,7 @@ class Resident:
     def warm(self) -> None:
         """Nothing is left for later."""
 
+    @torch.inference_mode()
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         # A replay would go on reading cached casts after they were freed.
         bf16 = self.precision == "bf16"
@@ -63,6 +64,7 @@ class Replayed:
     def warm(self) -> None:
         """Nothing is left for later."""
 
+    @torch.inference_mode()
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         count, _, height, width = tensors[0].shape
         for replay in reversed(self.replays.get((width, height), [])):

@@ -10,22 +10,9 @@ from hopmix.models.ganhopper.generators import ResNetGenerator, UNetGenerator
 from hopmix.models.ganhopper.layers import Residual
 from hopmix.models.ganhopper.paced import MorphGenerator, RestyleDecoder
 
-LEAST_CHANNELS = 128
-"""With fewer channels, Winograd's additions cost more than the multiplications that they save."""
-
-
-def has_winograd(generator: nn.Module) -> bool:
-    return isinstance(generator, ResNetGenerator) and any(
-        conv.in_channels >= LEAST_CHANNELS
-        for block in generator
-        if isinstance(block, Residual)
-        for conv in block
-        if isinstance(conv, nn.Conv2d)
-    )
-
 
 def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
-    """Return a faster equivalent of `generator`. `winograd` needs a height divisible by 8."""
+    """Return a faster equivalent of `generator`. `winograd` needs blocks, and rows in eights."""
     if not isinstance(generator, ResNetGenerator):
         for part in list((generator := copy.deepcopy(generator)).modules()):
             if isinstance(part, UNetGenerator | MorphGenerator | RestyleDecoder):
@@ -33,7 +20,7 @@ def rewritten(generator: nn.Module, winograd: bool) -> nn.Module:
                 part.up[-1] = nn.Sequential(act, _four_at_once(last))
         return generator
     *layers, last, tanh = generator
-    if winograd and has_winograd(generator):
+    if winograd:
         blocks = [index for index, layer in enumerate(layers) if isinstance(layer, Residual)]
         trunk = slice(blocks[0], blocks[-1] + 1)
         layers[trunk] = [_Deal(), *map(_with_winograd, layers[trunk]), _Gather()]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from hopmix.models.card import HopperCard
 from hopmix.models.ganhopper import tiles
-from hopmix.models.ganhopper.networks import Hop
-from hopmix.worker.engine.backend import Backend, ServedHop, precision_for
+from hopmix.models.ganhopper.networks import Hop, Hopper
+from hopmix.models.stored import StoredModel
+from hopmix.worker.engine.backend import Array, Backend, precision_for
+from hopmix.worker.engine.parts import ServedHop
 
 
 class _InTiles(nn.Module):
@@ -34,14 +35,18 @@ class TiledHop:
     """It runs in eager PyTorch, since each image changes the statistics in its layers."""
 
     @torch.inference_mode(False)
-    def __init__(self, hop: Hop, card: HopperCard, backend: Backend) -> None:
-        self.device, self.bf16 = backend.device, precision_for(card, backend.precision) == "bf16"
-        self.hop = ServedHop(_InTiles(copy.deepcopy(hop)), card.is_rgb8).to(self.device)
+    def __init__(self, model: StoredModel, target: int, backend: Backend) -> None:
+        hopper, self.device = model.network, torch.device(backend.device)
+        assert isinstance(hopper, Hopper)
+        self.bf16 = precision_for(hopper.card, backend.precision) == "bf16"
+        hop = _InTiles(copy.deepcopy(Hop(hopper, target)))
+        self.hop = ServedHop(hop, hopper.card.is_rgb8).to(self.device)
 
     def warm(self) -> None:
         """Nothing is compiled."""
 
-    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+    @torch.inference_mode()
+    def __call__(self, *arrays: Array) -> Sequence[Tensor]:
         with torch.autocast(self.device.type, torch.bfloat16, self.bf16):
-            results = [self.hop(image) for image in tensors[0].split(1)]
+            results = [self.hop(image) for image in torch.as_tensor(arrays[0]).split(1)]
         return [torch.cat(column) for column in zip(*results, strict=True)]

@@ -50,6 +50,7 @@ class WorkerLoop:
         self.accused: str | None = None
         """The job that has a strike against it for the hop that is under way."""
         self.paused_until = 0.0
+        self.deferred: set[str] = set()
         self.draining, self.ended = False, threading.Event()
 
     def run(self) -> None:
@@ -69,6 +70,7 @@ class WorkerLoop:
                     self._lose_redis(error)
         finally:
             self.ended.set()
+            self.catalog.changed.set()
             for helper in helpers:
                 helper.join()
             with suppress(RedisError):
@@ -110,14 +112,24 @@ class WorkerLoop:
             self.store.publish([(job.id, Failure(500, UNKNOWN_JOB))])
             self.rq.reject(job, UNKNOWN_JOB)
             return
-        step = self.catalog.find(arguments.task)
-        if not step and self.store.is_held_elsewhere(arguments.task):
+        version = self.catalog.find(arguments.task)
+        if version and not version.step:
+            self._defer(job.id)
+        elif not version and self.store.is_held_elsewhere(arguments.task):
             self.rq.hand_back(job.id)
             self.paused_until = time.monotonic() + HAND_BACK_SECONDS
-            return
-        self.rq.begin(job)
-        if job.id not in self.running:
-            self._admit(job.id, arguments, step)
+        else:
+            self.rq.begin(job)
+            if job.id not in self.running:
+                self._admit(job.id, arguments, version.step if version else None)
+
+    def _defer(self, job: str) -> None:
+        """While its model loads, a job goes round the queue, so that it holds up no other."""
+        self.rq.hand_back(job, at_front=False)
+        if job in self.deferred:  # the whole queue has been seen
+            self.deferred.clear()
+            self.paused_until = time.monotonic() + HAND_BACK_SECONDS
+        self.deferred.add(job)
 
     def _admit(self, job: str, arguments: records.JobArguments, step: Step | None) -> None:
         if not (started := self.store.start(job)):
@@ -128,7 +140,7 @@ class WorkerLoop:
             detail = "this job killed its worker on every try: ask for less work"
             self._publish([(job, Failure(500, detail))])
         elif not step:
-            detail = "the model has just been changed or removed: try again"
+            detail = "the model has just been changed or removed, or failed to load: try again"
             self._publish([(job, Failure(503, detail))])
         else:
             labels = arguments.route, arguments.task.model
@@ -212,17 +224,18 @@ class WorkerLoop:
             else:
                 backend, chains = self.engine.backend, len(self.running)
                 load = records.WorkerLoad(
-                    device=backend.device.type, chains=chains, memory=backend.memory()
+                    device=backend.device.partition(":")[0], chains=chains, memory=backend.memory()
                 )
                 self.store.announce(pipe, self.catalog.holdings(), load)
             records.add_totals(pipe, amounts)
             pipe.execute()
 
     def _watch(self) -> None:
-        """Load changed models from a thread, so that running chains do not wait for a compile."""
-        while not self.ended.wait(1):
+        """Load models from a thread, so that running chains do not wait for a compile."""
+        while not self.ended.is_set():
             try:
                 self.catalog.refresh()
                 self.engine.backend.release_memory()
             except (OSError, InputError, RuntimeError, MemoryError) as error:
                 log.error("Cannot keep the models up to date: %s", error)
+            self.catalog.changed.wait(1)

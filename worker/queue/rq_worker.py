@@ -57,10 +57,13 @@ class RqWorker(SimpleWorker):
         self.leases[job.id] = self.prepare_execution(job)
         self.prepare_job_execution(job, remove_from_intermediate_queue=True)
 
-    def hand_back(self, job: str) -> None:
-        """Leave a dequeued job to another worker."""
-        self.queue.push_job_id(job, at_front=True)
-        self.queue.intermediate_queue.remove(job)
+    def hand_back(self, job: str, at_front: bool = True) -> None:
+        """Leave a dequeued job to another worker, or for later."""
+        intermediate = self.queue.intermediate_queue.key
+        with self.connection.pipeline() as pipe:  # another worker may dequeue it at once
+            pipe.lrem(intermediate, 1, job)
+            self.queue.push_job_id(job, pipe, at_front=at_front)
+            pipe.execute()
 
     def reject(self, job: Job, reason: str) -> None:
         """Fail a dequeued job that cannot be begun."""

@@ -7,7 +7,7 @@ ground truth of the other.
 
 import hashlib
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,39 @@ class Head(nn.Module):
         return output
 
 
+def learn_head(
+    features_of: Callable[[Scene], Tensor],
+    name: str,
+    modality: Modality,
+    scenes: Sequence[Scene],
+    epochs: int,
+    device: torch.device,
+) -> Head:
+    """`features_of` gives 2×C×h×w: those of a scene's photo and of its mirror image."""
+    _, channels, height, width = features_of(scenes[0]).shape
+
+    def example(scene: Scene) -> tuple[Tensor, Tensor]:
+        values = modality.resize(scene.maps[name], (4 * width, 4 * height))
+        return features_of(scene), torch.tensor(values)
+
+    objective = Objective(name, modality, scenes, balance=0.25, log_depth=True).to(device)
+    head = Head(channels, modality.channels).to(device)
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
+    steps = max(1, epochs * len(scenes) // BATCH)
+    for step in tqdm(range(steps), f"Teacher: learning {name}", leave=False):
+        set_rate(optimizer, 2e-3, step / steps, flat=0.2)
+        examples = map(example, random.choices(scenes, k=BATCH))
+        features, maps = map(torch.stack, zip(*examples, strict=True))
+        target = to_signal(maps.to(device), modality)
+        with mixed_precision(device):
+            output = head(features[:, step % 2].to(device).float())
+        output = F.interpolate(output.float(), scale_factor=2.0, mode="bilinear")
+        objective(output, target.flip(3) if step % 2 else target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return head.eval()
+
+
 class Teacher:
     def __init__(
         self, spec: TeacherSpec, dataset: Dataset, device: torch.device, disk_cache: DiskCache
@@ -95,27 +128,7 @@ class Teacher:
         modality = self.dataset.modalities[name]
         for scene in tqdm(scenes, f"Teacher: photos with {name}", leave=False):
             self.seen[id(scene)] = self.disk_cache.put(self.features(scene).numpy())
-
-        def example(scene: Scene) -> tuple[Tensor, Tensor]:
-            values = modality.resize(scene.maps[name], (4 * self.grid[1], 4 * self.grid[0]))
-            return self.features(scene), torch.tensor(values)
-
-        objective = Objective(name, modality, scenes, balance=0.25, log_depth=True).to(self.device)
-        head = Head(self.features(scenes[0]).shape[1], modality.channels).to(self.device)
-        optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
-        steps = max(1, self.spec.epochs * len(scenes) // BATCH)
-        for step in tqdm(range(steps), f"Teacher: learning {name}", leave=False):
-            set_rate(optimizer, 2e-3, step / steps, flat=0.2)
-            examples = map(example, random.choices(scenes, k=BATCH))
-            features, maps = map(torch.stack, zip(*examples, strict=True))
-            target = to_signal(maps.to(self.device), modality)
-            with mixed_precision(self.device):
-                output = head(features[:, step % 2].to(self.device).float())
-            output = F.interpolate(output.float(), scale_factor=2.0, mode="bilinear")
-            objective(output, target.flip(3) if step % 2 else target).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return head.eval()
+        return learn_head(self.features, name, modality, scenes, self.spec.epochs, self.device)
 
     @torch.no_grad()
     def label(self, head: Head, features: Tensor, modality: Modality) -> Tensor:

@@ -17,7 +17,9 @@ def predict(http, source, target, values, fov, anchor):
     if anchor is not None:
         files["rgb"] = saved(anchor, compress_level=1)
     response = http.post(
-        f"/zero-pair/{source}-to-{target}", files=files, params={"fov": fov} if fov else {}
+        f"/zero-pair/{source}-to-{target}",
+        files=files,
+        params={"turn": 0} | ({"fov": fov} if fov else {}),
     )
     assert response.status_code == 200, response.text
     answer = np.asarray(opened(response.content))

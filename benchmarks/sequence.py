@@ -41,7 +41,7 @@ def main(folder, first=0, count=None):
     with Client() as client:
         for name, recording in [("each alone", None), ("steadied", Recording())]:
             began = time.monotonic()
-            options = {"intrinsics": camera[:4], "recording": recording}
+            options = {"intrinsics": camera[:4], "recording": recording, "turn": 0}
             labels = [client.predict("depth-to-seg", path, **options).array for path in paths]
             rate = len(paths) / (time.monotonic() - began)
             answers.append(labels)

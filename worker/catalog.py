@@ -79,13 +79,16 @@ class Catalog:
             self.changed.set()
         return version
 
+    def will_retry(self, name: str) -> bool:
+        return name in self._retries
+
     def refresh(self) -> None:
         self.changed.clear()
         self._load_wanted()
         paths, now = folders.model_folders(self.directory), time.monotonic()
+        self._retries = {name: retry for name, retry in self._retries.items() if name in paths}
         for name in self._stamps.keys() - paths.keys():
             del self._stamps[name]
-            self._retries.pop(name, None)
             self._replace(name, None)
             log.info("No longer serving %s", name)
         for name, path in paths.items():

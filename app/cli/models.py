@@ -36,6 +36,8 @@ def evaluate(args: Namespace) -> None:
         return
     if not args.data:
         raise InputError("give a MODEL and its DATA, or --outputs DIR and the DATA")
+    if args.quick and args.record:
+        raise InputError("--record is for a whole evaluation: leave out --quick")
     path = folders.locate(args.model)
     (model := weights.load(path)).to(chosen_device(args.device))
     recorded: dict[str, Any] = {}

@@ -119,13 +119,11 @@ class AsyncClient:
                     )
 
             try:
-                answer = await (recording.answer(ask) if recording else ask())
+                answer = await (recording.answer(ask, before) if recording else ask())
             except HopmixError as error:
                 if not (recording and error.detail.startswith(ALL_HOLES)):
                     raise
                 answer, recording = unlabelled(files["image"], source, target, card.fov), None
-            if before:
-                await before.wait()
             if recording:
                 answer = await asyncio.to_thread(recording.steadied, answer)
         return await asyncio.to_thread(Prediction.of, answer)

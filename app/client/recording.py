@@ -44,10 +44,16 @@ class Recording:
             finally:
                 done.set()
 
-    async def answer(self, ask: Callable[..., Awaitable[MapAnswer]]) -> MapAnswer:
+    async def answer(
+        self, ask: Callable[..., Awaitable[MapAnswer]], before: asyncio.Event | None
+    ) -> MapAnswer:
         """A frame that looks turned is believed to be upright if nearly all before it were."""
         try:
-            answer = await ask()
+            try:
+                answer = await ask()
+            finally:
+                if before:
+                    await before.wait()
         except HopmixError as error:
             if not error.detail.startswith(NOT_UPRIGHT):
                 raise

@@ -31,6 +31,10 @@ class Orientation(nn.Module):
         self.uprightness = nn.Sequential(*layers, nn.Flatten(), nn.Linear(places * WIDTHS[-1], 1))
         self.register_buffer("margin", torch.tensor(NEVER))
 
+    @property
+    def is_unsure(self) -> bool:
+        return bool(self.margin >= NEVER)
+
     def forward(self, signal: Tensor, tangents: Tensor) -> Tensor:
         """N×4 logits: that 0, 1, 2 or 3 quarter turns clockwise would bring each map upright."""
         small = F.adaptive_avg_pool2d(signal, SIDE)

@@ -115,6 +115,12 @@ def test_evaluate_reports_each_hop_both_ways(domains, trained, resnet, dino, tmp
     assert scores["to dog, hop 4"]["gap closed"][0] > 0.3
     assert scores["to dog, hop 4"]["hybridness"] > scores["to dog, hop 0"]["hybridness"]
     assert scores["to dog"]["Fréchet"] > 0
+    assert main([*command, "--quick"]) == 1  # since it would be recorded
+    command.remove("--record")
+    assert main([*command, "--quick", "--out", str(tmp_path / "quick")]) == 0
+    quick = json.loads((tmp_path / "quick/scores.json").read_text())
+    assert [name for name in quick if "hop" in name] == ["to dog, hop 4", "to cat, hop 4"]
+    assert quick["to dog, hop 4"] == scores["to dog, hop 4"]
     card = weights.load(trained).card
     assert (card.quality, card.classes[1][-2:]) == ({"test": scores}, (268, 1))
     assert (tmp_path / "grid.png").exists()

@@ -56,6 +56,8 @@ def learn_orientation(
     for step in trange(steps, desc=f"Learning which way is up in {name}", leave=False):
         set_rate(optimizer, 3e-3, step / steps, flat=0.3)
         descend([F.cross_entropy(scores(kept), upright, label_smoothing=0.002)], network, optimizer)
+    if network.is_unsure and not steps:
+        return
     with torch.no_grad():
         right = torch.cat([scores(held_out).argmax(1) == 0 for _ in range(TRIALS)])
         network.margin.fill_(MARGIN if right.float().mean() >= TRUSTED else NEVER)

@@ -33,7 +33,7 @@ class PainterWeights(Schema):
 class PainterSpec(Schema):
     start: BelowOne
     """The share of the run at which this stage begins."""
-    widths: tuple[PositiveInt, ...]
+    widths: tuple[PositiveInt, ...] = Field(min_length=1)
     backbone: str = Field(min_length=1)
     transformer: str
     layers: tuple[PositiveInt, ...] = Field(min_length=1)
@@ -74,6 +74,10 @@ class Painting:
             "critic_adam": self.critic_adam,
             **self.optimizers,
         }
+
+    @property
+    def steps(self) -> int:
+        return int(self.optimizers["adam"].param_groups[0].get("steps", 0))
 
     def step(self, progress: float) -> dict[str, Tensor]:
         """`progress` is the share of this stage that has passed."""

@@ -17,7 +17,7 @@ from hopmix.models.card import MAX_FOV, MIN_FOV, CoderSpec, MixMatchCard, PatchS
 from hopmix.models.errors import InputError
 from hopmix.models.mixmatch.geometry import FARTHEST, NEAREST
 from hopmix.models.modalities import Metric, Modality, ModalityName, Picture
-from hopmix.models.schema import BelowOne, Schema, validated
+from hopmix.models.schema import BelowOne, Schema
 from hopmix.training.mixmatch.augment import Augment
 from hopmix.training.mixmatch.data import Dataset
 from hopmix.training.mixmatch.orientation import FEWEST_SCENES
@@ -45,6 +45,13 @@ class MixMatchWeights(Schema):
     guidance: NonNegativeFloat
 
 
+class Inherited(Schema):
+    """The parts that `--from` brings, as its card names them. They stay, trained or not."""
+
+    painter: tuple[PositiveInt, ...] = ()
+    oriented: tuple[str, ...] = ()
+
+
 class MixMatchRecipe(Schema):
     """docs/training.md describes each setting."""
 
@@ -62,6 +69,7 @@ class MixMatchRecipe(Schema):
     teacher: TeacherSpec | Literal[False]
     painter: PainterSpec | Literal[False] = False
     orientation: NonNegativeInt = 0
+    inherited: Inherited = Inherited()
     batch: PositiveInt
     weights: MixMatchWeights
     efforts: dict[Kinds, Effort]
@@ -95,6 +103,15 @@ class MixMatchRecipe(Schema):
         """Without a teacher, a run uses no pretrained network at all."""
         return self.painter if self.painter and self.teacher else None
 
+    def orientation_steps(self, dataset: Dataset, name: str) -> int:
+        return self.orientation if len(dataset.having(name)) >= FEWEST_SCENES else 0
+
+    def _painter_widths(self, anchor: Modality) -> tuple[int, ...]:
+        """One for each size down to the latent's."""
+        widths = self.inherited.painter or (self.painting.widths if self.painting else ())
+        sizes = self.coder.latent_stride.bit_length()
+        return (widths + widths[-1:] * sizes)[:sizes] if is_photo(anchor) else ()
+
     def card(self, dataset: Dataset) -> MixMatchCard:
         for name, modality in dataset.modalities.items():
             if self.coder.geometry and isinstance(modality, Metric) and modality.span:
@@ -107,15 +124,25 @@ class MixMatchRecipe(Schema):
         oriented = [
             name
             for name, modality in dataset.modalities.items()
-            if not isinstance(modality, Picture) and len(dataset.having(name)) >= FEWEST_SCENES
+            if not isinstance(modality, Picture)
+            and (name in self.inherited.oriented or self.orientation_steps(dataset, name))
         ]
-        own = self.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
-        found = {name: getattr(dataset, name) for name in ("modalities", "anchor", "aspect")}
-        parts = {
-            "painter": self.painting.widths if self.painting else (),
-            "oriented": oriented if self.orientation else (),
-        }
-        return validated(MixMatchCard, own | found | parts)
+        return MixMatchCard(
+            modalities=dataset.modalities,
+            anchor=dataset.anchor,
+            size=self.size,
+            aspect=dataset.aspect,
+            fov=self.fov,
+            alpha=self.alpha,
+            coder=self.coder,
+            snap=self.snap,
+            painter=self._painter_widths(dataset.modalities[dataset.anchor]),
+            oriented=tuple(oriented),
+        )
+
+
+def is_photo(modality: Modality) -> bool:
+    return isinstance(modality, Picture) and modality.channels == 3
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from hopmix.models.errors import InputError
 from hopmix.models.ganhopper.discriminators import PatchDiscriminator
 from hopmix.models.mixmatch.networks import Code, MixMatch, fuse, joined
 from hopmix.models.mixmatch.signals import from_output
-from hopmix.models.modalities import Modality, Picture
 from hopmix.training import losses
 from hopmix.training.backbones import start_from_vgg16
 from hopmix.training.data import fingerprint, split
@@ -27,7 +26,7 @@ from hopmix.training.mixmatch.data import Dataset, load_dataset
 from hopmix.training.mixmatch.objective import Objective
 from hopmix.training.mixmatch.orientation import learn_orientation
 from hopmix.training.mixmatch.painting import Painting
-from hopmix.training.mixmatch.recipe import MixMatchRecipe, Route, plan
+from hopmix.training.mixmatch.recipe import MixMatchRecipe, Route, is_photo, plan
 from hopmix.training.mixmatch.teacher import GUIDE, GUIDE_CHANNELS, PseudoLabels, pseudo_labels_for
 from hopmix.training.mixmatch.validate import review_maps
 from hopmix.training.run import distributed
@@ -60,6 +59,8 @@ class MixMatchTrainer:
         )
         if len(dataset.scenes) == 1:  # then no scene lacks a modality
             recipe = recipe.model_copy(update={"teacher": False, "pseudo_from": 1.0})
+        if recipe.painting and not (recipe.painting.start or start):
+            raise InputError("painter.start=0 trains the painter alone, so it needs --from")
         self.recipe, self.device, self.dataset = recipe, device, dataset
         self.card = card = recipe.card(dataset)
         files = (
@@ -76,7 +77,7 @@ class MixMatchTrainer:
         if start and start.model:
             inherit_coders(self.model, start.model)
         self.guide = nn.Conv2d(card.coder.latent_width, GUIDE_CHANNELS, 1)
-        self.photos = [n for n, m in card.modalities.items() if _is_photo(m) and not card.paints(n)]
+        self.photos = [n for n, m in card.modalities.items() if is_photo(m) and not card.paints(n)]
         self.critics = nn.ModuleList(PatchDiscriminator(recipe.critic) for _ in self.photos)
         self.networks = nn.ModuleList([self.model, self.guide])
         for network in (self.networks, self.critics):
@@ -115,7 +116,7 @@ class MixMatchTrainer:
             group: [{}] * len(names[group]) for group in names
         }
         if recipe.teacher:
-            if not _is_photo(card.modalities[card.anchor]):
+            if not is_photo(card.modalities[card.anchor]):
                 raise InputError(f"the teacher needs {card.anchor} to be RGB: set teacher=false")
             if not recipe.painting or recipe.painting.start:  # or only the painter learns
                 pseudo_label_sets = pseudo_labels_for(
@@ -142,6 +143,8 @@ class MixMatchTrainer:
                 self._settle()
             report = self.painting.step((progress - start) / (1 - start))
             self.painted = 1 + progress
+            # The painter began at random, so the average's memory is as short as in a new run.
+            self.average.updates = self.painting.steps
         else:
             report = self._translate(progress / start)
         self.average.update(self.model)
@@ -150,7 +153,9 @@ class MixMatchTrainer:
     def _learn_orientations(self) -> None:
         for name in self.card.oriented:
             network, scenes = self.model.orientation(name), self.dataset.having(name)
-            learn_orientation(network, self.card, name, scenes, self.recipe.orientation)
+            steps = self.recipe.orientation_steps(self.dataset, name)
+            # One that was inherited is only tried on these scenes.
+            learn_orientation(network, self.card, name, scenes, steps * network.is_unsure)
             distributed.average([network.margin])
             self.average.network.orientation(name).load_state_dict(network.state_dict())
 
@@ -277,7 +282,3 @@ class MixMatchTrainer:
 
     def export(self) -> tuple[MixMatchCard, MixMatch]:
         return self.card, self.average.network
-
-
-def _is_photo(modality: Modality) -> bool:
-    return isinstance(modality, Picture) and modality.channels == 3

@@ -39,7 +39,8 @@ def inherited_settings(card: Card) -> dict[str, Any]:
         case MixMatchCard():
             modalities = {name: _reading(modality) for name, modality in card.modalities.items()}
             settings = card.model_dump(include={"size", "fov", "alpha", "coder", "snap"})
-            return settings | {"modalities": modalities}
+            inherited = card.model_dump(include={"painter", "oriented"})
+            return settings | {"modalities": modalities, "inherited": inherited}
         case HopperCard():
             return _hopper_settings(card)
 
@@ -87,6 +88,9 @@ def inherit_coders(model: MixMatch, start: MixMatch) -> None:
     for name in shared:
         _copy_fitting(model.encoder(name), start.encoder(name))
         _copy_fitting(model.decoder(name), start.decoder(name))
+        ours, theirs = (getattr(m.card.modalities[name], "classes", None) for m in (model, start))
+        if name in model.card.oriented and name in start.card.oriented and ours == theirs:
+            model.orientation(name).load_state_dict(start.orientation(name).state_dict())
 
 
 def _copy_fitting(network: nn.Module, start: nn.Module) -> None:

@@ -113,13 +113,14 @@ class WorkerLoop:
             self.rq.reject(job, UNKNOWN_JOB)
             return
         version = self.catalog.find(arguments.task)
-        if version and not version.step:
+        if (not version.step) if version else self.catalog.will_retry(arguments.task.model):
             self._defer(job.id)
         elif not version and self.store.is_held_elsewhere(arguments.task):
             self.rq.hand_back(job.id)
             self.paused_until = time.monotonic() + HAND_BACK_SECONDS
         else:
             self.rq.begin(job)
+            self.deferred.discard(job.id)
             if job.id not in self.running:
                 self._admit(job.id, arguments, version.step if version else None)
 
@@ -127,8 +128,9 @@ class WorkerLoop:
         """While its model loads, a job goes round the queue, so that it holds up no other."""
         self.rq.hand_back(job, at_front=False)
         if job in self.deferred:  # the whole queue has been seen
+            # The longer that took, the longer running chains now get to themselves.
+            self.paused_until = time.monotonic() + HAND_BACK_SECONDS * (1 + len(self.deferred) / 10)
             self.deferred.clear()
-            self.paused_until = time.monotonic() + HAND_BACK_SECONDS
         self.deferred.add(job)
 
     def _admit(self, job: str, arguments: records.JobArguments, step: Step | None) -> None:

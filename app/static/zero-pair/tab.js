@@ -234,7 +234,7 @@ export class ZeroPairTab {
     this.#given.title = `${source.value} · ${file.name}`;
     this.#answer.title = `${target.value} · predicted${second ? ` with ${second.file.name}` : ""}`;
     const query = { model: name, fov: numberIn(fov), units_per_meter: numberIn(units), alpha };
-    query.turn = turn.value || (this.#painter.map ? 0 : null); // a half-made painting has no up
+    query.turn = turn.value || (this.#painter.map ? "0" : null); // a half-made painting has no up
     this.#request = { path: `zero-pair/${source.value}-to-${target.value}`, query, file, second };
     this.#target = target.value;
     this.#panel.offerAnswer();

@@ -80,6 +80,7 @@ services:
       HOPMIX_CUDA_GRAPHS:
       HOPMIX_HOP_SECONDS:
       HOPMIX_PRECISION:
+      HOPMIX_PRELOAD:
     volumes: [/tmp, "${MY_MODELS:-./my-models}:/my-models:ro"]
     healthcheck:
       <<: *checks

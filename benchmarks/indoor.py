@@ -16,11 +16,10 @@ def predict(http, source, target, values, fov, anchor):
     files = {"image": saved(depth_image(values) if source == "depth" else values, compress_level=1)}
     if anchor is not None:
         files["rgb"] = saved(anchor, compress_level=1)
-    response = http.post(
-        f"/zero-pair/{source}-to-{target}",
-        files=files,
-        params={"turn": 0} | ({"fov": fov} if fov else {}),
-    )
+    # All is stated, so that the doubts about a map's unit and turn leave no scene unscored.
+    options = {"turn": 0, "fov": fov, "units_per_meter": 1000 if source == "depth" else None}
+    stated = {name: value for name, value in options.items() if value is not None}
+    response = http.post(f"/zero-pair/{source}-to-{target}", files=files, params=stated)
     assert response.status_code == 200, response.text
     answer = np.asarray(opened(response.content))
     return answer / np.float32(1000) if target == "depth" else answer

@@ -29,7 +29,7 @@ THINGS = [
 ]
 
 
-def room_depth(width=400, height=300):
+def room_depth(width=400, height=300, noisy=True):
     x, y = np.meshgrid(np.linspace(-0.613, 0.613, width), np.linspace(0.46, -0.46, height))
     turn = rotation(torch.tensor([[8.0, 6, 0]]))[0].numpy()
     rays, eye = np.stack([x, y, np.ones_like(x)], 2) @ turn.T, np.array([-0.3, 1.4, 0])
@@ -41,10 +41,10 @@ def room_depth(width=400, height=300):
     depth = crossing(ROOM)[1]
     for enter, leave in map(crossing, THINGS):
         depth = np.where((enter < leave) & (enter < depth), enter, depth)
-    # The model has only seen a Kinect's depth, which is noisy and comes in steps of disparity.
+    # A Kinect's depth is noisy, and comes in steps of disparity.
     noise = np.random.default_rng(0).normal(0, 0.4, (height // 4, width // 4)).astype(np.float32)
     noise = np.asarray(Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC))
-    depth = 350 / np.rint(350 / depth + noise)
+    depth = 350 / np.rint(350 / depth + noise) if noisy else depth
     return Image.fromarray(np.rint(depth * 1000).astype(np.uint16))
 
 
@@ -83,7 +83,8 @@ def main():
         answer = server.http.post("/zero-pair/depth-to-seg?format=preview", content=depth)
         metres = np.asarray(opened(depth)) / np.float32(1000)
         scale = folders.read_card(folders.SHIPPED / "indoor").modalities["depth"]
-        side_by_side([scale.to_picture(metres), opened(answer.content)], DOCS / "room.jpg")
+        photo = opened(server.http.post("/zero-pair/depth-to-rgb", content=depth).content)
+        side_by_side([scale.to_picture(metres), opened(answer.content), photo], DOCS / "room.jpg")
         screenshots(server.url)
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -262,6 +263,8 @@ class MixMatchCard(BaseCard):
     """If the anchor's decoder is a `Painter`: its channels at each size, the largest first."""
     oriented: tuple[str, ...] = ()
     """The modalities in which the model can tell a map that is not upright."""
+    roughness: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """For each depth modality, the sensor noise that nine in ten training maps exceed."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

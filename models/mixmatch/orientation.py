@@ -13,13 +13,15 @@ SIDE = 32
 WIDTHS = 24, 32, 48
 NEVER = 1000.0
 """A margin that no score reaches."""
+UPSIDE_DOWN = 3
+"""Margins that a half turn needs: it is rare, and a low ceiling looks like a floor."""
 
 
 class Orientation(nn.Module):
     """It sees a map as a small square, so the map's own shape has no say."""
 
     margin: Tensor
-    """The log odds by which a turn must beat none. Training lowers it if it succeeds."""
+    """The log odds by which a quarter turn must win. Training lowers it if it succeeds."""
 
     def __init__(self, modality: Modality) -> None:
         super().__init__()
@@ -49,8 +51,10 @@ class Orientation(nn.Module):
     def turns(self, signal: Tensor, tangents: Tensor) -> Tensor:
         """The degrees that each map needs, or 0 where that is in doubt."""
         scores = self(signal, tangents)
-        best = scores.max(1)
-        return torch.where(best.values - scores[:, 0] > self.margin, 90 * best.indices, 0)
+        side = scores[:, 1::2].max(1)
+        on_its_side = side.values - scores[:, ::2].amax(1) > self.margin
+        upside_down = scores[:, 2] - scores[:, 0] > UPSIDE_DOWN * self.margin
+        return torch.where(on_its_side, 90 + 180 * side.indices, 180 * upside_down)
 
     def _turned(self, features: Tensor) -> Tensor:
         features = features.rot90(-1, (2, 3))

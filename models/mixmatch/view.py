@@ -8,6 +8,7 @@ from hopmix.models.card import MixMatchCard, Tangents
 from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map
 from hopmix.models.mixmatch.camera import Camera
+from hopmix.models.mixmatch.roughness import roughened
 
 
 class WorkingView(NamedTuple):
@@ -26,7 +27,8 @@ def working_view(
 
     def upright(name: str, values: Map) -> Map:
         turned = np.ascontiguousarray(np.rot90(values, -turn // 90))
-        return card.modalities[name].resize(turned, size)
+        resized = card.modalities[name].resize(turned, size)
+        return roughened(resized, card.roughness[name]) if name in card.roughness else resized
 
     inputs = {"image": upright(source, values)}
     if anchor is not None:

@@ -112,6 +112,16 @@ def test_each_file_starts_afresh_and_a_refusal_points_to_its_control(play_with, 
     expect(units).not_to_have_attribute("aria-invalid", "true")
 
 
+def test_a_map_on_its_side_points_to_the_turn_and_a_painting_is_never_checked(play_with):
+    play = play_with("indoor").pick(saved(np.rot90(opened(ROOM.read_bytes())).copy()))
+    expect(play.alert).to_contain_text("does not look upright")
+    play.field("Turn to upright").select_option("90")
+    assert play.query()["turn"] == "90"
+    expect(play.alert).to_be_hidden()
+    play.button("Paint a room").click()
+    assert play.query()["turn"] == "0"
+
+
 def test_a_photo_can_be_fused_with_a_weight(play_with, http, tmp_path):
     depth, photo = (saved(toys.room()[name]) for name in ("depth", "rgb"))
     play = play_with("indoor").pick(depth, 'a "b";c,d').pick(photo, "-", ".fusion")

@@ -2,20 +2,24 @@
 
 import io
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from docs.pictures import room_depth
 from harness import toys
-from harness.serving import saved
+from harness.serving import metric, opened, saved
 from hopmix import Client, Recording
 from hopmix.app.cli.main import main
 from hopmix.app.cli.partners import Partners
 from hopmix.app.client import HopmixError
+from hopmix.models import folders
 from hopmix.models.errors import InputError
 from hopmix.models.files.depth import check_depth
 from hopmix.models.mixmatch.camera import Camera
+from hopmix.models.mixmatch.roughness import roughened, roughness
 from hopmix.models.mixmatch.sequence import Steadier
 
 ROOM = toys.room(0, 160, 120)
@@ -41,6 +45,28 @@ def test_a_turned_map_gets_the_upright_answer_in_its_own_orientation(http, turn)
     assert (
         np.mean(array(http, stored, turn=turn) == np.rot90(array(http, DEPTH), turn // 90)) > 0.99
     )
+
+
+@pytest.mark.parametrize("turn", [90, 180, 270])
+def test_a_turned_map_with_no_turn_is_refused_unless_the_caller_insists(http, turn):
+    upright = np.asarray(opened(toys.CAT.with_name("room-depth.png").read_bytes()))
+    maps = {"depth-to-seg": upright, "seg-to-depth": array(http, upright)}
+    for route, values in maps.items():
+        stored = np.rot90(values, turn // 90).copy()
+        refusal = post(http, stored, route)
+        assert (refusal.status_code, f"turn={turn}" in refusal.json()["detail"]) == (422, True)
+        assert post(http, stored, route, turn=0).status_code == 200
+    assert not metric(http, "jobs_total", model="indoor", outcome="failed")
+
+
+def test_a_recording_outlasts_one_frame_that_looks_turned_but_not_a_run_of_them(server):
+    upright = np.asarray(opened(toys.CAT.with_name("room-depth.png").read_bytes()))
+    with Client(server.url) as client:
+        predict = partial(client.predict, "depth-to-seg", recording=Recording())
+        for frame in [upright] * 4 + [upright[::-1]]:
+            assert predict(frame).array.shape == upright.shape
+        with pytest.raises(HopmixError, match="turn=180"):
+            predict(upright[::-1])
 
 
 def test_intrinsics_stand_for_the_field_of_view(http):
@@ -91,6 +117,17 @@ def test_a_point_cloud_is_in_metres_with_each_points_class(http):
     )
     z = DEPTH[0, 0] / 1000
     assert points[0].tolist()[:3] == pytest.approx((-0.7 * z, -50 / 120 * z, z))
+
+
+def test_a_rendered_wall_is_no_window_and_a_sensors_map_gets_no_noise(http):
+    seg = folders.read_card(folders.SHIPPED / "indoor").modalities["seg"]
+    labels = array(http, room_depth(noisy=False))
+    assert np.mean(labels == seg.classes.index("window")) < 0.02
+    noisy = DEPTH / np.float32(1000)
+    assert roughened(noisy, 0.001) is noisy
+    smooth = np.where(noisy > 0, np.float32(3), 0)
+    assert roughness(roughened(smooth, 0.001)) == pytest.approx(0.001, rel=0.1)
+    assert np.array_equal(roughened(smooth, 0.001) > 0, smooth > 0)
 
 
 def test_a_near_wall_is_believed_and_a_room_in_centimetres_is_not():

@@ -101,6 +101,9 @@ def test_depth_with_its_own_labels_trains_and_fine_tunes_alone(rooms, tmp_path, 
     assert list(tuned.card.modalities) == ["depth", "seg"]
     kernels = (model.encoder("depth").context.fine[0].weight for model in (tuned, indoor))
     torch.testing.assert_close(*kernels, rtol=0, atol=1e-6)
+    checks = (model.orientation("depth").uprightness.state_dict() for model in (tuned, indoor))
+    torch.testing.assert_close(*checks)
+    assert tuned.orientation("seg").is_unsure  # since its classes are others
 
 
 @pytest.mark.parametrize("has_an_up", [True, False])
@@ -244,6 +247,7 @@ def test_a_users_own_ignored_id_unit_and_camera_when_fine_tuning(rooms, tmp_path
     seg, depth = tuned.card.modalities["seg"], tuned.card.modalities["depth"]
     assert (seg.classes[0], seg.ignore, tuned.card.fov) == ("wall", 99, 87)
     assert 8 < depth.span[1] <= 10
+    torch.testing.assert_close(*(model.decoder("rgb").state_dict() for model in (tuned, indoor)))
     again = inherited_settings(tuned.card)["modalities"]
     assert (again["seg"]["ignore"], again["depth"]["units_per_meter"]) == (99, 500)
     assert "ignore" not in inherited_settings(indoor.card)["modalities"]["seg"]

@@ -36,7 +36,9 @@ def test_a_run_resumes_with_its_own_recipe_after_the_presets_change(method, tmp_
     saved = torch.load(f"{method}/checkpoint.pt")
     assert train(method, method, "--steps=3") == 0
     resumed = torch.load(f"{method}/checkpoint.pt")
-    assert resumed["recipe"].items() >= saved["recipe"].items()
+    for key, value in saved["recipe"].items():  # a table may have gained keys too
+        now = resumed["recipe"][key]
+        assert now.items() >= value.items() if isinstance(value, dict) else now == value
     assert resumed["position"]["run"] == saved["position"]["run"]
     assert resumed["parts"]["average"]["_extra_state"] == 3
     assert train(method, "new", "--steps=1", "--preset=compact") == 0

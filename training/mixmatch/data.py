@@ -12,6 +12,7 @@ from hopmix.models.errors import InputError
 from hopmix.models.files.listing import MAP_SUFFIXES, list_files
 from hopmix.models.files.raster import Size
 from hopmix.models.files.resize import Map, same_shape, size_of
+from hopmix.models.mixmatch.roughness import roughness
 from hopmix.models.modalities import Categorical, Metric, Modality
 from hopmix.training.data import read_all, require_none
 from hopmix.training.disk_cache import DiskCache
@@ -39,6 +40,16 @@ class Dataset:
 
     def having(self, name: str) -> list[Scene]:
         return [scene for group in self.scenes.values() for scene in group if name in scene.maps]
+
+    def roughness(self, size: Size) -> dict[str, float]:
+        """For each depth modality, what nine in ten of its maps exceed at this size."""
+        found = {}
+        for name, modality in self.modalities.items():
+            if isinstance(modality, Metric):
+                scenes = (every := self.having(name))[:: 1 + len(every) // 200]
+                each = [roughness(modality.resize(scene.maps[name], size)) for scene in scenes]
+                found[name] = float(f"{np.quantile(each, 0.1):.2g}")
+        return found
 
     @property
     def aspect(self) -> float:

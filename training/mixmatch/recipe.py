@@ -138,6 +138,7 @@ class MixMatchRecipe(Schema):
             snap=self.snap,
             painter=self._painter_widths(dataset.modalities[dataset.anchor]),
             oriented=tuple(oriented),
+            roughness=dataset.roughness(self.size) if self.coder.geometry else {},
         )
 
 

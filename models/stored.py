@@ -1,6 +1,7 @@
 """A model as it is stored, which can be checked and named without importing torch."""
 
 import hashlib
+import math
 import os
 import weakref
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
+
+import safetensors
 
 from hopmix.models.card import AnyCard, Card
 from hopmix.models.errors import InputError
@@ -68,6 +71,12 @@ class StoredModel:
         from hopmix.models import weights
 
         return weights.build(self)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The number of values in each tensor, by its name."""
+        tensors = safetensors.deserialize(self.read())
+        return {name: math.prod(tensor["shape"]) for name, tensor in tensors}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.card, self.read().__bytes__, self.name)  # for a child process

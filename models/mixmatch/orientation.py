@@ -14,11 +14,11 @@ WIDTHS = 24, 32, 48
 NEVER = 1000.0
 """A margin that no score reaches."""
 UPSIDE_DOWN = 3
-"""Margins that a half turn needs: it is rare, and a low ceiling looks like a floor."""
+"""A half turn needs this many times the margin, since a low ceiling looks like a floor."""
 
 
 class Orientation(nn.Module):
-    """It sees a map as a small square, so the map's own shape has no say."""
+    """Scores how upright a map looks. It sees a small square, so the aspect ratio is no clue."""
 
     margin: Tensor
     """The log odds by which a quarter turn must win. Training lowers it if it succeeds."""

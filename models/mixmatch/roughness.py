@@ -8,7 +8,7 @@ import numpy as np
 from hopmix.models.files.resize import Map
 
 ROUGHNESS_OF_NOISE = 1.65
-"""That of white noise with a standard deviation of 1."""
+"""The roughness of white noise with a standard deviation of 1."""
 
 
 def roughness(depth: Map) -> float:

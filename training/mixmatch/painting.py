@@ -96,7 +96,7 @@ class Painting:
             painted = self.painter(code).float().tanh()
             real, fake = features(photos), features(painted)
             terms = {
-                "adversarial": losses.least_squares(self.critic(fake), 1),
+                "adversarial": losses.adversarial_loss(self.critic(fake)),
                 "perceptual": losses.perceptual_loss(fake[1:], real[1:]),
                 "pixels": F.l1_loss(painted, photos),
             }

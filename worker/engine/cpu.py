@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
@@ -13,7 +12,6 @@ from weakref import WeakSet
 
 import numpy as np
 import psutil
-import safetensors
 from numpy.typing import NDArray
 
 from hopmix.models.card import HopperCard
@@ -127,11 +125,8 @@ class CpuBackend:
 def _light_shapes(model: StoredModel) -> set[Size]:
     if not isinstance(model.card, HopperCard):
         return set()
-    weights = sum(
-        math.prod(tensor["shape"])
-        for name, tensor in safetensors.deserialize(model.read())
-        if name.startswith(("generators.1.", "hybrid."))
-    )
+    in_a_hop = "generators.1.", "hybrid."
+    weights = sum(size for name, size in model.sizes.items() if name.startswith(in_a_hop))
     return {(w, h) for w, h in usual_shapes(model.card) if weights * w * h < LIGHT_WORK}
 
 
